@@ -1,0 +1,18 @@
+# tools/setup installs all of these but the CUDA toolkit.
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(TBB REQUIRED)
+find_package(hwy REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+find_package(CLI11 REQUIRED)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+if(RONDO_CURL)
+  find_package(CURL REQUIRED)
+endif()
+if(RONDO_CUDA)
+  find_package(CUDAToolkit 12.4 REQUIRED)
+endif()

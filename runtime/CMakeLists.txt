@@ -1,0 +1,2 @@
+rondo_library(PUBLIC_HEADERS pipeline.h plan.h runtime.h)
+target_link_libraries(rondo_runtime PUBLIC rondo_core rondo_kernels rondo_optim)

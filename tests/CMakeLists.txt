@@ -1,0 +1,37 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+set(RONDO_SHARED_DIR ${PROJECT_SOURCE_DIR}/../shared CACHE PATH
+    "Reference values and data that are kept outside the project")
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(rondo_test_support STATIC ${support_sources})
+rondo_expose(rondo_test_support)
+target_link_libraries(rondo_test_support PUBLIC rondo_core fmt::fmt nlohmann_json::nlohmann_json
+                                                GTest::gmock GTest::gtest_main rapidcheck)
+
+# rondo_test(FOLDER LIBRARY...): one program and one ctest entry for the tests in FOLDER. Cases with
+# "cuda" in their name are left to tools/test, which finds them a GPU or the simulator.
+function(rondo_test folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  string(REPLACE "/" "_" name test_${folder})
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE rondo_test_support ${ARGN})
+  # Tests compile faster this way, and their own speed matters little.
+  target_compile_options(${name} PRIVATE -O1)
+  add_test(NAME ${folder} COMMAND ${name} --gtest_filter=-*cuda* --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+endfunction()
+
+set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
+  "RONDO_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";RONDO_SHARED_DIR=\"${RONDO_SHARED_DIR}\"")
+
+rondo_test(core)
+rondo_test(kernels rondo_kernels)
+rondo_test(optim rondo_optim)
+rondo_test(runtime rondo_runtime)
+rondo_test(models rondo_models)
+rondo_test(tools rondo_tools)
