@@ -1,6 +1,7 @@
-rondo_library(PUBLIC_HEADERS dtype.h error.h log.h module.h parameter.h shape.h tensor.h value.h)
+rondo_library(PUBLIC_HEADERS dtype.h error.h log.h module.h parameter.h tensor.h value.h)
 target_link_libraries(rondo_core PRIVATE hwy::hwy nlohmann_json::nlohmann_json TBB::tbb
                                          Threads::Threads)
 if(RONDO_CUDA)
   target_link_libraries(rondo_core PRIVATE CUDA::cudart)
 endif()
+target_compile_definitions(rondo_core PUBLIC $<BUILD_INTERFACE:RONDO_CUDA=$<BOOL:${RONDO_CUDA}>>)

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "rondo/core/random.h"
+#include "rondo/core/tensor_parts.h"
+
+namespace rondo {
+
+class ParameterBlock;
+class SparseGradient;
+class Tape;
+
+/// A block of parameters as one visit has it.
+struct Binding {
+  const ParameterBlock* block = nullptr;
+  Tensor weights;
+  /// The fp32 sum that backward adds into. Absent if no gradient is wanted.
+  Tensor gradient;
+  /// In its place, for a layer that runs on the host.
+  SparseGradient* sparse_gradient = nullptr;
+};
+
+/// Where the ops on this thread run, for as long as it lives. Contexts nest. Because a layer finds
+/// its weights here and not in itself, it can run on two devices at once.
+class Context {
+ public:
+  struct Options {
+    std::span<const Binding> bindings;
+    /// Where ops record their gradients, if anywhere.
+    Tape* tape = nullptr;
+    RandomKey random_key;
+    /// Makes this a recomputation of a forward pass that had this many save points. Kernels after
+    /// the last are not launched, since backward needs nothing that they compute.
+    std::optional<int> recompute_save_points;
+  };
+
+  Context(Stream& stream, Allocator& allocator, const Options& options);
+  Context(Stream& stream, Allocator& allocator) : Context(stream, allocator, Options{}) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  /// Throws outside any context.
+  static Context& current();
+
+  Stream& stream() const { return stream_; }
+  Allocator& allocator() const { return allocator_; }
+  Tape* tape() const { return options_.tape; }
+  const Binding& binding(const ParameterBlock& block) const;
+
+  /// A new key for each draw. A recomputation gets the same ones again.
+  RandomKey next_random_key() { return options_.random_key.child(draws_++); }
+
+  bool is_recomputing() const { return options_.recompute_save_points.has_value(); }
+  /// Says that backward may need whatever has been launched so far.
+  void mark_save_point() { ++save_points_; }
+  int save_points() const { return save_points_; }
+  bool skips_kernels() const {
+    return is_recomputing() && save_points_ >= *options_.recompute_save_points;
+  }
+
+  /// Of the kernels launched in this context.
+  double flops() const { return flops_; }
+  void count_flops(double flops) { flops_ += flops; }
+
+ private:
+  Stream& stream_;
+  Allocator& allocator_;
+  Options options_;
+  Context* outer_;
+  std::uint64_t draws_ = 0;
+  int save_points_ = 0;
+  double flops_ = 0;
+};
+
+/// An uninitialised tensor on the current context's device, valid on its stream.
+Tensor empty(Shape shape, DType dtype);
+
+/// Throws, naming `op`, unless each defined tensor is on the current context's device.
+void check_resident(std::string_view op, std::initializer_list<const Tensor*> tensors);
+
+/// Queues a kernel on the current stream. A kernel is a struct of plain arguments with the members
+///
+///     void cpu() const;                     // does the work before it returns
+///     void cuda(CudaStream& stream) const;  // queues it
+///     double flops() const;                 // only if its arithmetic outweighs its memory traffic
+template <class Kernel>
+void launch(const Kernel& kernel) {
+  Context& context = Context::current();
+  if (context.skips_kernels()) return;
+  if constexpr (requires { kernel.flops(); }) context.count_flops(kernel.flops());
+  Stream& stream = context.stream();
+  if (stream.kind() == DeviceKind::cpu) {
+    static_cast<CpuStream&>(stream).run([kernel] { kernel.cpu(); });
+  }
+#if RONDO_CUDA
+  if (stream.kind() == DeviceKind::cuda) kernel.cuda(as_cuda(stream));
+#endif
+}
+
+}  // namespace rondo

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "rondo/core/device.h"
+
+namespace rondo {
+
+/// Pinned host memory for tensors in transit, in slabs of the size asked for. Slabs stay until the
+/// pool goes. Thread-safe.
+///
+/// Any thread may drop a piece, so streams are not tracked: tell its storage of each copy with
+/// `used_until`.
+class HostPool final : public Allocator, public std::enable_shared_from_this<HostPool> {
+ public:
+  /// Slabs are pinned for `device` and those like it. Create with make_shared.
+  explicit HostPool(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  /// Grows the pool to `bytes` in all, so that later allocations need not.
+  void reserve(std::size_t bytes);
+  /// Grows the pool if no slab has room.
+  std::shared_ptr<Storage> allocate(std::size_t bytes, Stream& stream) override;
+
+  /// Pins memory that is not the pool's.
+  void pin(Storage& storage);
+  /// Whether the system has refused to pin anything. Copies still work, but do not overlap.
+  bool pinning_was_refused() const { return refused_; }
+  std::size_t size() const;
+
+ private:
+  struct Slab {
+    std::shared_ptr<Storage> pages;
+    Arena arena;
+  };
+
+  Slab& add_slab(std::size_t bytes);
+
+  std::shared_ptr<Device> device_;
+  mutable std::mutex mutex_;
+  std::deque<Slab> slabs_;
+  std::size_t size_ = 0;
+  std::atomic<bool> refused_ = false;
+};
+
+}  // namespace rondo

@@ -1,0 +1,100 @@
+#include "rondo/core/module.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "rondo/core/check.h"
+#include "rondo/core/parallel.h"
+#include "rondo/core/parameter_block.h"
+#include "rondo/core/random.h"
+
+namespace rondo {
+namespace {
+
+void fill(const Parameter& parameter, RandomKey key) {
+  constexpr std::int64_t kElementsPerPiece = 16384;
+  ParameterState& state = state_of(parameter);
+  const Initializer initializer = state.initializer;
+  parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<float> values(end - begin);
+    if (initializer.stddev != 0) key.normal(begin, values);
+    for (float& value : values) value = initializer.mean + initializer.stddev * value;
+    write_weights(parameter, begin, end - begin, values.data(), DType::fp32);
+  });
+  state.has_values = true;
+}
+
+}  // namespace
+
+void Module::collect(const std::string& prefix, std::vector<NamedParameter>& out) const {
+  for (const Entry& entry : entries_) {
+    if (entry.module) {
+      entry.module->collect(entry.name.empty() ? prefix : prefix + entry.name + '.', out);
+    } else {
+      out.push_back({prefix + entry.name, entry.parameter});
+    }
+  }
+}
+
+std::vector<NamedParameter> Module::named_parameters() const {
+  std::vector<NamedParameter> named;
+  collect("", named);
+  std::unordered_set<const ParameterState*> seen;
+  std::erase_if(named, [&](const NamedParameter& entry) {
+    return !seen.insert(&state_of(entry.parameter)).second;
+  });
+  return named;
+}
+
+std::vector<Parameter> Module::parameters() const {
+  std::vector<Parameter> all;
+  for (NamedParameter& entry : named_parameters()) all.push_back(std::move(entry.parameter));
+  return all;
+}
+
+Parameter Module::add_parameter(std::string name, Shape shape, Initializer initializer) {
+  auto placement = std::make_shared<Placement>(Placement{.elements = numel(shape)});
+  return share_parameter(std::move(name),
+                         Parameter(std::make_shared<ParameterState>(
+                             ParameterState{std::move(shape), initializer, std::move(placement)})));
+}
+
+Parameter Module::add_fused_parameter(const std::vector<std::pair<std::string, Shape>>& parts,
+                                      Initializer initializer) {
+  RONDO_CHECK(!parts.empty() && !parts[0].second.empty(),
+              "a fused parameter needs parts with at least one dimension");
+  const auto placement = std::make_shared<Placement>();
+  ParameterState whole{parts[0].second, initializer, placement};
+  whole.shape[0] = 0;
+  for (const auto& [name, shape] : parts) {
+    RONDO_CHECK(shape.size() == whole.shape.size() &&
+                    std::equal(shape.begin() + 1, shape.end(), whole.shape.begin() + 1),
+                "{} cannot be fused with {}: their shapes are {} and {}", name, parts[0].first,
+                to_string(shape), to_string(parts[0].second));
+    const Parameter part(std::make_shared<ParameterState>(
+        ParameterState{shape, initializer, placement, placement->elements}));
+    whole.parts.push_back(share_parameter(name, part));
+    whole.shape[0] += shape[0];
+    placement->elements += numel(shape);
+  }
+  return Parameter(std::make_shared<ParameterState>(std::move(whole)));
+}
+
+Parameter Module::share_parameter(std::string name, Parameter parameter) {
+  RONDO_CHECK(state_of(parameter).parts.empty(), "{}: share a fused parameter's parts instead",
+              name);
+  entries_.push_back({std::move(name), parameter, nullptr});
+  return parameter;
+}
+
+void initialize(const Modules& modules, DType dtype, std::uint64_t seed) {
+  lay_out(modules, dtype);
+  for (std::size_t index = 0; index < modules.size(); ++index) {
+    for (const auto& [name, parameter] : modules[index]->named_parameters()) {
+      if (!state_of(parameter).has_values)
+        fill(parameter, RandomKey(seed).child(index).child(name));
+    }
+  }
+}
+
+}  // namespace rondo

@@ -1,0 +1,77 @@
+#include "rondo/core/parameter.h"
+
+#include <algorithm>
+
+#include "rondo/core/autograd.h"
+#include "rondo/core/check.h"
+#include "rondo/core/context.h"
+#include "rondo/core/numeric.h"
+#include "rondo/core/parameter_block.h"
+
+namespace rondo {
+
+ParameterState& state_of(const Parameter& parameter) {
+  RONDO_CHECK(parameter.defined(),
+              "this Parameter is empty. Modules make them: see add_parameter.");
+  return *parameter.state_;
+}
+
+const Shape& Parameter::shape() const { return state_of(*this).shape; }
+
+bool Parameter::trainable() const {
+  const ParameterState& state = state_of(*this);
+  if (state.parts.empty()) return state.trainable;
+  return std::any_of(state.parts.begin(), state.parts.end(),
+                     [](const Parameter& part) { return part.trainable(); });
+}
+
+void Parameter::set_trainable(bool trainable) const {
+  ParameterState& state = state_of(*this);
+  state.trainable = trainable;
+  for (const Parameter& part : state.parts) part.set_trainable(trainable);
+}
+
+Parameter::operator Tensor() const {
+  if (!defined()) return {};
+  const Context& context = Context::current();
+  const Binding& binding = context.binding(*state_->block());
+  Tensor tensor = view(binding.weights, state_->offset(), state_->shape);
+  if (context.tape() == nullptr || !trainable()) return tensor;
+  if (binding.gradient.defined()) {
+    TensorParts::set_variable(
+        tensor, std::make_shared<Variable>(
+                    Variable{.sink = view(binding.gradient, state_->offset(), shape())}));
+  } else if (binding.sparse_gradient != nullptr) {
+    TensorParts::set_variable(
+        tensor, std::make_shared<Variable>(Variable{.sparse_sink = binding.sparse_gradient,
+                                                    .sparse_offset = state_->offset()}));
+  }
+  return tensor;
+}
+
+Tensor Parameter::read() const {
+  Tensor values = Tensor::zeros(shape(), DType::fp32);
+  read_weights(*this, 0, values.numel(), address_of(values), DType::fp32);
+  return values;
+}
+
+void Parameter::write(const Tensor& values) const {
+  RONDO_CHECK(values.on_host() && is_compute_dtype(values.dtype()),
+              "Parameter::write takes an fp32, bf16 or fp16 tensor in host memory");
+  RONDO_CHECK(values.shape() == shape(), "Parameter::write: the shape {} is not the parameter's {}",
+              to_string(values.shape()), to_string(shape()));
+  if (state_->parts.empty()) {
+    write_weights(*this, 0, values.numel(), address_of(values), values.dtype());
+    state_->has_values = true;
+  }
+  for (const Parameter& part : state_->parts) {
+    part.write(view(values, part.state_->offset_in_placement, part.shape()));
+  }
+}
+
+Tensor Parameter::gradient() const {
+  const ParameterState& state = state_of(*this);
+  return view(state.block()->gradient(), state.offset(), state.shape).to(DType::fp32);
+}
+
+}  // namespace rondo

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "rondo/core/tensor.h"
+
+namespace rondo {
+
+struct ParameterState;
+
+/// A handle to weights that live in host memory. Copies refer to the same weights.
+class Parameter {
+ public:
+  /// No parameter: it converts to no tensor.
+  Parameter() = default;
+
+  bool defined() const { return state_ != nullptr; }
+  const Shape& shape() const;
+
+  /// A pipeline looks at this when it first runs the parameter's layer.
+  bool trainable() const;
+  void set_trainable(bool trainable) const;
+
+  /// Inside a layer's `forward`: the weights on the device that is running it.
+  operator Tensor() const;
+
+  /// An fp32 copy of the master weights, after any update that is under way.
+  Tensor read() const;
+  /// Replaces the weights with a host tensor's. Synchronize any pipeline that uses them first.
+  void write(const Tensor& values) const;
+  /// An fp32 copy of the last gradient, not clipped. Synchronize the pipeline first.
+  Tensor gradient() const;
+
+  friend bool operator==(const Parameter&, const Parameter&) = default;
+
+ private:
+  friend class Module;
+  friend ParameterState& state_of(const Parameter& parameter);
+  explicit Parameter(std::shared_ptr<ParameterState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<ParameterState> state_;
+};
+
+struct NamedParameter {
+  std::string name;
+  Parameter parameter;
+};
+
+/// How `initialize` fills a parameter: with normal numbers, which a `stddev` of 0 makes constant.
+struct Initializer {
+  float mean = 0;
+  float stddev = 0;
+};
+
+}  // namespace rondo

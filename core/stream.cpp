@@ -1,0 +1,31 @@
+#include "rondo/core/stream.h"
+
+#include <cstring>
+
+#include "rondo/core/parallel.h"
+
+namespace rondo {
+namespace {
+
+constexpr std::int64_t kBytesPerPiece = 4 << 20;
+
+}  // namespace
+
+void CpuStream::copy(void* to, const void* from, std::size_t bytes) {
+  run([=] {
+    parallel_for(bytes, kBytesPerPiece, [&](std::int64_t begin, std::int64_t end) {
+      std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin,
+                  end - begin);
+    });
+  });
+}
+
+void CpuStream::zero(void* data, std::size_t bytes) {
+  run([=] {
+    parallel_for(bytes, kBytesPerPiece, [&](std::int64_t begin, std::int64_t end) {
+      std::memset(static_cast<char*>(data) + begin, 0, end - begin);
+    });
+  });
+}
+
+}  // namespace rondo

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <any>
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "rondo/core/tensor.h"
+
+namespace rondo {
+
+/// What layers hand to each other: a tensor, a number, an object of the user's, or a list or map of
+/// values. Tensors move with the value from device to device; anything else is passed as it is.
+/// Asking for the wrong kind throws InputError.
+class Value {
+ public:
+  using List = std::vector<Value>;
+  using Map = std::vector<std::pair<std::string, Value>>;
+
+  Value() = default;
+  Value(Tensor tensor) : content_(std::move(tensor)) {}
+  template <std::integral T>
+  Value(T number) : content_(static_cast<std::int64_t>(number)) {}
+  Value(double number) : content_(number) {}
+  Value(List list) : content_(std::move(list)) {}
+  Value(Map map) : content_(std::move(map)) {}
+  /// Several threads may read the object at once. A tensor inside it is not moved.
+  template <class T>
+  static Value object(T object) {
+    Value value;
+    value.content_.emplace<std::any>(std::move(object));
+    return value;
+  }
+
+  bool is_tensor() const { return std::holds_alternative<Tensor>(content_); }
+  bool is_integer() const { return std::holds_alternative<std::int64_t>(content_); }
+
+  const Tensor& tensor() const;
+  std::int64_t integer() const;
+  double real() const;
+  const List& list() const;
+  const Map& map() const;
+  template <class T>
+  const T& as() const {
+    const T* held = std::any_cast<T>(std::get_if<std::any>(&content_));
+    if (held == nullptr) fail_as("an object of that type");
+    return *held;
+  }
+
+  /// A map's entry.
+  const Value& operator[](std::string_view key) const;
+  /// A copy of a map, with the entry for `key` replaced or added.
+  Value with(std::string_view key, Value value) const;
+
+  /// Calls `visit` on each part that is neither a list nor a map, in order.
+  void for_each_leaf(const std::function<void(const Value&)>& visit) const;
+  /// The same lists and maps, around what `change` makes of each of those parts.
+  Value map_leaves(const std::function<Value(const Value&)>& change) const;
+
+ private:
+  [[noreturn]] void fail_as(std::string_view wanted) const;
+  template <class T>
+  const T& get(std::string_view wanted) const;
+
+  std::variant<std::monostate, Tensor, std::int64_t, double, List, Map, std::any> content_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "rondo/core/stream.h"
+#include "rondo/kernels/heads.h"
+
+namespace rondo {
+
+/// What forward and backward both need. Query head h uses key and value head
+/// h / (heads.query / heads.key_value). A sequence may be empty, and there may be no tokens.
+struct Attention {
+  DType dtype;
+  std::int64_t tokens, sequences, max_length;
+  Heads heads;
+  float scale;                  // of the scores
+  const void* qkv;              // [tokens, heads.qkv_width()]
+  const std::int32_t* offsets;  // [sequences + 1]
+  void* out;                    // [tokens, heads.query * heads.size]
+  float* log_sum_exp;           // [heads.query, tokens]: natural, of the scaled scores
+
+  /// Of one product over the causal half. An upper bound, as the lengths are on the device.
+  double product_flops() const { return 1.0 * tokens * max_length * heads.query * heads.size; }
+};
+
+struct AttentionForward {
+  Attention op;
+
+  void cpu() const;
+  void cuda(CudaStream& stream) const;
+  double flops() const { return 2 * op.product_flops(); }
+};
+
+struct AttentionBackward {
+  Attention op;  // only read
+  const void* dout;
+  void* dqkv;
+  float* delta;  // workspace [heads.query, tokens], for each row's sum of dout * out
+
+  void cpu() const;
+  void cuda(CudaStream& stream) const;
+  double flops() const { return 5 * op.product_flops(); }
+};
+
+}  // namespace rondo

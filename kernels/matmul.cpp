@@ -1,0 +1,33 @@
+#include "rondo/kernels/matmul.h"
+
+#include <algorithm>
+
+#include "rondo/core/context.h"
+
+namespace rondo {
+namespace {
+
+// cuBLAS picks its algorithm by the workspace's size, so that depends on the shape alone. The
+// bounds are the least that cuBLAS documents as safe, and what it recommends for Hopper.
+std::int64_t workspace_bytes(const Matmul& product) {
+  return static_cast<std::int64_t>(std::clamp(product.flops() / 256, 16.0 * 1024, 32.0 * 1048576));
+}
+
+}  // namespace
+
+void matmul(Matmul product) {
+  if (product.m == 0 || product.n == 0) return;
+  Stream& stream = Context::current().stream();
+  if (product.k == 0) {
+    if (!product.accumulate)
+      stream.zero(product.c, product.m * product.n * size_of(product.c_dtype));
+    return;
+  }
+  // The CPU needs none, but takes it too: memory is then laid out just as the planner measured it.
+  const Tensor workspace = empty({workspace_bytes(product)}, DType::uint8);
+  product.workspace = address_of(workspace);
+  product.workspace_bytes = workspace.bytes();
+  launch(product);
+}
+
+}  // namespace rondo

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "rondo/core/dtype.h"
+#include "rondo/core/stream.h"
+
+namespace rondo {
+
+/// A row-major matrix whose rows start `stride` elements apart.
+struct MatrixOperand {
+  const void* data;
+  std::int64_t stride;
+  /// It is stored as the transpose of the factor.
+  bool transposed = false;
+};
+
+/// c [m, n] = a [m, k] b [k, n], or c += that. Sums are in fp32, never TF32. No size is 0.
+struct Matmul {
+  DType dtype;  // of a and b
+  std::int64_t m, n, k;
+  MatrixOperand a, b;
+  void* c;
+  std::int64_t c_stride;
+  DType c_dtype;  // `dtype` or fp32
+  bool accumulate = false;
+  void* workspace = nullptr;  // for cuBLAS; set by `matmul`
+  std::size_t workspace_bytes = 0;
+
+  void cpu() const;
+  void cuda(CudaStream& stream) const;
+  double flops() const { return 2.0 * m * n * k; }
+};
+
+/// Launches the product with its workspace. Sizes may be 0 here; if k is, c must be contiguous.
+void matmul(Matmul product);
+
+}  // namespace rondo

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "rondo/core/autograd.h"
+#include "rondo/core/check.h"
+#include "rondo/core/context.h"
+#include "rondo/core/numeric.h"
+
+// Checks and helpers for the ops' entry points.
+
+namespace rondo {
+
+/// `first` must be there, with at least one dimension; the others may be absent. All are on the
+/// current device, in one compute dtype.
+void check_floats(std::string_view op, const Tensor& first,
+                  std::initializer_list<const Tensor*> others = {});
+/// An int32 tensor on the current device.
+void check_indices(std::string_view op, std::string_view name, const Tensor& tensor);
+void check_shape(std::string_view op, std::string_view name, const Tensor& tensor,
+                 const Shape& expected);
+
+/// The product of all dimensions but the last.
+std::int64_t rows_of(const Tensor& tensor);
+/// The tensor's shape, with another last dimension.
+Shape with_width(const Tensor& tensor, std::int64_t width);
+
+}  // namespace rondo
