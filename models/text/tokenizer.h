@@ -33,6 +33,8 @@ struct Encoding {
 class Tokenizer {
  public:
   /// Reads a `tokenizer.json`. A part that is not implemented is an InputError that names it.
+  /// As in transformers 5, a `tokenizer_config.json` beside it can add tokens, and its class
+  /// GPT2Tokenizer replaces the file's normaliser and pre-tokenizer by GPT-2's.
   static Tokenizer load(const std::filesystem::path& path);
 
   /// Recognises added tokens in `text`, and adds none. Invalid UTF-8 is an InputError.

@@ -1,0 +1,111 @@
+#include "rondo/models/text/normalizer.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+
+#include "rondo/models/text/unicode.h"
+
+namespace rondo::tokens {
+namespace {
+
+// No character below this changes under NFC, or changes the one before it.
+constexpr char32_t kFirstMark = 0x300;
+
+/// Whether NFC may merge or swap this character with what precedes it.
+bool joins_previous(char32_t code) {
+  const bool hangul_vowel = code >= 0x1161 && code <= 0x1175;
+  const bool hangul_final = code >= 0x11A8 && code <= 0x11C2;
+  return code >= kFirstMark && (hangul_vowel || hangul_final || is_mark(code));
+}
+
+/// Composes one cluster at a time: a character, and those that join it.
+class Composer {
+ public:
+  std::string_view compose(std::string_view cluster) {
+    decompose(cluster);
+    order_marks();
+    codes_.resize(utf8proc_normalize_utf32(codes_.data(), std::ssize(codes_),
+                                           utf8proc_option_t(UTF8PROC_COMPOSE | UTF8PROC_STABLE)));
+    text_.clear();
+    for (const utf8proc_int32_t code : codes_) append_utf8(code, text_);
+    return text_;
+  }
+
+ private:
+  static int combining_class(utf8proc_int32_t code) {
+    return utf8proc_get_property(code)->combining_class;
+  }
+
+  void decompose(std::string_view cluster) {
+    codes_.clear();
+    for (std::size_t at = 0; at < cluster.size();) {
+      const Character character = character_at(cluster, at);
+      std::array<utf8proc_int32_t, 4> parts{};  // The longest canonical decomposition.
+      const auto count = utf8proc_decompose_char(character.code, parts.data(), parts.size(),
+                                                 UTF8PROC_DECOMPOSE, nullptr);
+      codes_.insert(codes_.end(), parts.begin(), parts.begin() + count);
+      at += character.size;
+    }
+  }
+
+  /// utf8proc would do this in quadratic time.
+  void order_marks() {
+    const auto is_starter = [](auto code) { return combining_class(code) == 0; };
+    const auto by_class = [](auto a, auto b) { return combining_class(a) < combining_class(b); };
+    for (auto end = codes_.begin(); end != codes_.end();) {
+      const auto begin = std::find_if_not(end, codes_.end(), is_starter);
+      end = std::find_if(begin, codes_.end(), is_starter);
+      if (!std::is_sorted(begin, end, by_class)) std::stable_sort(begin, end, by_class);
+    }
+  }
+
+  std::vector<utf8proc_int32_t> codes_;
+  std::string text_;
+};
+
+}  // namespace
+
+NormalizedText::NormalizedText(std::string_view original, NormalForm form) : original_(original) {
+  if (form == NormalForm::none) return;
+  Composer composer;
+  for (std::size_t begin = 0, end = 0; begin < original.size(); begin = end) {
+    bool may_change = false;
+    while (end < original.size()) {
+      const Character character = character_at(original, end);
+      if (end > begin && !joins_previous(character.code)) break;
+      may_change |= character.code >= kFirstMark;
+      end += character.size;
+    }
+    if (!may_change) continue;
+    const std::string_view cluster = original.substr(begin, end - begin);
+    const std::string_view composed = composer.compose(cluster);
+    if (composed != cluster) replace({begin, end}, composed);
+  }
+  if (!edits_.empty()) edited_ += original.substr(last_edit_end());
+}
+
+void NormalizedText::replace(ByteRange range, std::string_view replacement) {
+  edited_ += original_.substr(last_edit_end(), range.begin - last_edit_end());
+  edits_.push_back({range, {edited_.size(), edited_.size() + replacement.size()}});
+  edited_ += replacement;
+}
+
+ByteRange NormalizedText::source_of_byte(std::size_t at) const {
+  const auto next = std::partition_point(
+      edits_.begin(), edits_.end(), [at](const Edit& edit) { return edit.edited.begin <= at; });
+  if (next != edits_.begin()) {
+    const Edit& edit = *std::prev(next);
+    if (at < edit.edited.end) return edit.original;
+    at = edit.original.end + (at - edit.edited.end);
+  }
+  while (is_continuation(original_[at])) --at;
+  return {at, at + character_at(original_, at).size};
+}
+
+ByteRange NormalizedText::source_of(ByteRange range) const {
+  return {source_of_byte(range.begin).begin, source_of_byte(range.end - 1).end};
+}
+
+}  // namespace rondo::tokens
