@@ -1,0 +1,118 @@
+// The one pass over a slice, for any rule. Highway includes this once for each SIMD target.
+#if defined(RONDO_OPTIM_SWEEP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef RONDO_OPTIM_SWEEP_INL_H
+#undef RONDO_OPTIM_SWEEP_INL_H
+#else
+#define RONDO_OPTIM_SWEEP_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "rondo/optim/elementwise.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rondo::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// The moments of one vector of weights.
+template <class D>
+struct Moments {
+  const std::array<float*, kMaxMoments>& arrays;
+  std::int64_t i;
+
+  HWY_INLINE hn::Vec<D> load(int which) const { return hn::LoadU(D(), arrays[which] + i); }
+  HWY_INLINE void store(int which, hn::Vec<D> value) const {
+    hn::StoreU(value, D(), arrays[which] + i);
+  }
+};
+
+struct Fp32Weights {
+  float* weights;
+  const float* gradient;
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> load_gradient(D d, std::int64_t i) const {
+    return hn::LoadU(d, gradient + i);
+  }
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, std::int64_t i) const {
+    return hn::LoadU(d, weights + i);
+  }
+  template <class D>
+  HWY_INLINE void store(D d, std::int64_t i, hn::Vec<D> value) const {
+    hn::StoreU(value, d, weights + i);
+  }
+};
+
+/// join_float and split_float, a vector at a time.
+struct SplitWeights {
+  std::uint16_t* high;
+  std::int16_t* low;
+  const std::uint16_t* gradient;
+
+  template <class D, class T>
+  static HWY_INLINE auto widen(D /*d*/, const T* from) {
+    return hn::PromoteTo(hn::RebindToSigned<D>(), hn::LoadU(hn::Rebind<T, D>(), from));
+  }
+  template <class D>
+  HWY_INLINE hn::Vec<D> load_gradient(D d, std::int64_t i) const {
+    return hn::BitCast(d, hn::ShiftLeft<16>(widen(d, gradient + i)));
+  }
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, std::int64_t i) const {
+    return hn::BitCast(d, hn::Add(hn::ShiftLeft<16>(widen(d, high + i)), widen(d, low + i)));
+  }
+  template <class D>
+  HWY_INLINE void store(D d, std::int64_t i, hn::Vec<D> value) const {
+    const hn::RebindToUnsigned<D> d32;
+    const hn::Rebind<std::uint16_t, D> d16;
+    const auto plain_nan = hn::BitCast(d, hn::Set(d32, 0x7FC00000U));
+    const auto bits = hn::BitCast(d32, hn::IfThenElse(hn::IsNaN(value), plain_nan, value));
+    const auto rounded = hn::ShiftRight<16>(hn::Add(bits, hn::Set(d32, 0x8000U)));
+    hn::StoreU(hn::TruncateTo(d16, rounded), d16, high + i);
+    hn::StoreU(hn::TruncateTo(d16, bits), d16, reinterpret_cast<std::uint16_t*>(low + i));
+  }
+};
+
+/// Updates whole vectors of D from element `i` on, and returns where it stopped. The arguments are
+/// copies, which the compiler knows that no store can change.
+template <class D, class Weights, class Rule>
+HWY_INLINE std::int64_t sweep_vectors(D d, std::int64_t i, const Slice slice, const Weights weights,
+                                      const Rule rule) {
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
+  const auto scale = hn::Set(d, slice.gradient_scale);
+  for (; i + lanes <= slice.count; i += lanes) {
+    const auto gradient = hn::Mul(weights.load_gradient(d, i), scale);
+    weights.store(d, i, rule(d, weights.load(d, i), gradient, Moments<D>{slice.moments, i}));
+  }
+  return i;
+}
+
+template <class Weights, class Rule>
+HWY_INLINE void sweep_weights(const Slice& slice, const Weights& weights, const Rule& rule) {
+  const std::int64_t tail = sweep_vectors(hn::ScalableTag<float>(), 0, slice, weights, rule);
+  sweep_vectors(hn::CappedTag<float, 1>(), tail, slice, weights, rule);
+}
+
+/// Replaces each master weight with `rule(d, weight, gradient, moments)`. A rule that keeps to
+/// exactly rounded operations (no MulAdd, no approximations) gives the same bits on every target.
+template <class Rule>
+HWY_INLINE void sweep(const Slice& slice, const Rule& rule) {
+  if (slice.dtype == DType::bf16) {
+    sweep_weights(slice,
+                  SplitWeights{static_cast<std::uint16_t*>(slice.weights), slice.low_bits,
+                               static_cast<const std::uint16_t*>(slice.gradient)},
+                  rule);
+  } else {
+    sweep_weights(
+        slice,
+        Fp32Weights{static_cast<float*>(slice.weights), static_cast<const float*>(slice.gradient)},
+        rule);
+  }
+}
+
+}  // namespace rondo::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
