@@ -1,0 +1,221 @@
+#include "rondo/models/text/chat_template.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "rondo/core/check.h"
+#include "rondo/models/text/jinja/operators.h"
+#include "rondo/models/text/jinja/strings.h"
+
+namespace rondo {
+namespace {
+
+using jinja::Entries;
+using jinja::Value;
+
+constexpr std::size_t kNowhere = std::string_view::npos;
+
+// No header starts like these, and no template has them in its own text.
+constexpr std::string_view kEarlierAnswer = "Zanzibar quartz";
+constexpr std::string_view kLastAnswer = "Zeppelin quince";
+
+// Where data sets keep text that the model should learn, and that only some templates read.
+constexpr const char* kOptionalKeys[] = {"reasoning_content", "reasoning",  "thinking",
+                                         "thought",           "tool_calls", "function_call"};
+
+Conversation sample_conversation(bool with_tools) {
+  const auto message = [](const char* role, std::string_view content) {
+    return Value(Entries{{"role", role}, {"content", content}});
+  };
+  Conversation sample{.messages = {message("user", "One?"), message("assistant", kEarlierAnswer),
+                                   message("user", "Two?"), message("assistant", kLastAnswer)}};
+  if (with_tools) {
+    const Value parameters(Entries{{"type", "object"}, {"properties", Value(Entries())}});
+    const Value function(Entries{{"name", "f"}, {"description", "F."}, {"parameters", parameters}});
+    sample.tools = Value::list({Value(Entries{{"type", "function"}, {"function", function}})});
+  }
+  return sample;
+}
+
+std::size_t common_prefix(std::string_view a, std::string_view b) {
+  return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
+}
+
+/// What the template's loop wrote for `message`, if just one pass of one loop wrote anything.
+std::optional<ByteRange> traced_turn(const jinja::Rendering& rendering, const Value& message) {
+  std::optional<ByteRange> turn;
+  for (const jinja::Rendering::Pass& pass : rendering.passes) {
+    if (pass.item.identity() != message.identity()) continue;
+    if (turn) return std::nullopt;
+    turn = ByteRange{pass.begin, pass.end};
+  }
+  return turn;
+}
+
+EncodedChat::Answer tokens_touching(const std::vector<ByteRange>& offsets, ByteRange bytes) {
+  const auto begin = std::partition_point(
+      offsets.begin(), offsets.end(), [&](ByteRange token) { return token.end <= bytes.begin; });
+  const auto end = std::partition_point(begin, offsets.end(), [&](ByteRange token) {
+    return token.begin < bytes.end && bytes.begin < bytes.end;
+  });
+  return {static_cast<std::size_t>(begin - offsets.begin()),
+          static_cast<std::size_t>(end - offsets.begin())};
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(const TokenizerConfig& config, Tokenizer tokenizer,
+                           const ChatOptions& options)
+    : tokenizer_(std::move(tokenizer)),
+      options_(options),
+      origin_(config.chat_template(options.with_tools).origin),
+      template_(config.chat_template(options.with_tools).text, origin_),
+      special_tokens_(config.special_tokens.begin(), config.special_tokens.end()) {
+  study_sample();
+}
+
+jinja::Rendering ChatTemplate::render(std::span<const Value> messages, const Value& tools,
+                                      bool add_generation_prompt) const {
+  jinja::Variables variables = special_tokens_;
+  variables["messages"] = Value::list({messages.begin(), messages.end()});
+  variables["tools"] = tools;
+  variables["documents"] = Value::none();
+  variables["add_generation_prompt"] = add_generation_prompt;
+  return template_.render(variables, options_.now);
+}
+
+void ChatTemplate::study_sample() {
+  const Conversation sample = sample_conversation(options_.with_tools);
+  const jinja::Rendering rendering = render(sample.messages, sample.tools);
+  const std::string_view text = rendering.text;
+  const Encoding encoding = tokenizer_.encode_with_offsets(text);
+  const auto eos = special_tokens_.find("eos_token");
+  const std::int32_t eos_id =
+      eos != special_tokens_.end() ? tokenizer_.token_id(eos->second.string()).value_or(-1) : -1;
+
+  // The index of the first special token after an answer, or the number of tokens.
+  const auto closing_token = [&](std::string_view answer) {
+    const std::size_t at = text.find(answer);
+    RONDO_CHECK(at != kNowhere, "{}: the template does not write the assistant's `content`",
+                origin_);
+    std::size_t i = tokens_touching(encoding.offsets, {at, at + answer.size()}).end;
+    while (i < encoding.ids.size() && !tokenizer_.is_special(encoding.ids[i]) &&
+           encoding.ids[i] != eos_id) {
+      ++i;
+    }
+    return i;
+  };
+  if (const std::size_t i = closing_token(kLastAnswer); i < encoding.ids.size()) {
+    end_of_turn_id_ = encoding.ids[i];
+  }
+  if (!options_.find_answers) return;
+
+  const auto ending_of = [&](ByteRange turn, std::string_view answer) -> Ending {
+    const std::size_t i = closing_token(answer);
+    if (i == encoding.ids.size()) return {};
+    const std::size_t end = encoding.offsets[i].end;
+    if (end <= turn.end) return {.excess = std::string(text.substr(end, turn.end - end))};
+    if (encoding.ids[i] != end_of_turn_id_) return {};  // it is the next header
+    return {.remainder = std::string(text.substr(turn.end, end - turn.end))};
+  };
+  const ByteRange earlier = find_turn(sample, rendering, 1);
+  earlier_ending_ = ending_of(earlier, kEarlierAnswer);
+  last_ending_ = ending_of(find_turn(sample, rendering, 3), kLastAnswer);
+
+  const std::string prompt = render(std::span(sample.messages).first(1), sample.tools, true).text;
+  RONDO_CHECK(common_prefix(prompt, text) >= std::min(earlier.begin, prompt.size()),
+              "{}: cannot tell where answers start, since the template writes the first question "
+              "differently in a longer conversation. Use --train-on all, or another template.",
+              origin_);
+  prompt_ = prompt.substr(std::min(earlier.begin, prompt.size()));
+  header_ = prompt_.substr(0, common_prefix(prompt_, text.substr(earlier.begin)));
+  // Some templates have no generation prompt, and yet a header.
+  if (prompt_.empty()) {
+    const std::string_view turn = text.substr(earlier.begin, earlier.end - earlier.begin);
+    prompt_ = header_ = turn.substr(0, turn.find(kEarlierAnswer));
+  }
+}
+
+ByteRange ChatTemplate::find_turn(const Conversation& conversation,
+                                  const jinja::Rendering& rendering, std::size_t index) const {
+  if (const auto turn = traced_turn(rendering, conversation.messages[index])) return *turn;
+  // The template loops over indices, or builds its text in a variable. Prefixes still serve if it
+  // leaves earlier turns alone.
+  const auto prefix_size = [&](std::size_t count) -> std::size_t {
+    if (count == 0) return 0;
+    const std::string prefix =
+        render(std::span(conversation.messages).first(count), conversation.tools).text;
+    RONDO_CHECK(rendering.text.starts_with(prefix),
+                "{}: cannot tell which text the template writes for an assistant message. Use "
+                "--train-on all, or a template that writes each message in a loop over them.",
+                origin_);
+    return prefix.size();
+  };
+  const std::size_t begin = prefix_size(index);
+  return {begin, std::max(begin, prefix_size(index + 1))};
+}
+
+ByteRange ChatTemplate::find_answer(std::string_view text, ByteRange turn, bool is_last) const {
+  std::string_view answer = text.substr(turn.begin, turn.end - turn.begin);
+  // The first turn may have BOS or a default system message before its header.
+  if (const std::size_t at = jinja::find_text(answer, header_); at != kNowhere) {
+    answer.remove_prefix(at);
+  }
+  answer.remove_prefix(answer.starts_with(prompt_) ? prompt_.size()
+                                                   : common_prefix(answer, header_));
+  ByteRange range{turn.end - answer.size(), turn.end};
+  const Ending& ending = is_last ? last_ending_ : earlier_ending_;
+  if (answer.ends_with(ending.excess)) range.end -= ending.excess.size();
+  if (text.substr(range.end).starts_with(ending.remainder)) range.end += ending.remainder.size();
+  return range;
+}
+
+void ChatTemplate::check_rendered(const Conversation& conversation,
+                                  const jinja::Rendering& rendering, std::size_t index) const {
+  const Value& message = conversation.messages[index];
+  if (traced_turn(rendering, message)) return;
+  // System messages are often written outside the loop. Then other content gives another text.
+  Entries changed = message.entries();
+  jinja::set_entry(changed, "content", "x" + message.find("content")->string() + "x");
+  jinja::Items messages = conversation.messages;
+  messages[index] = Value(std::move(changed));
+  RONDO_CHECK(message.find("tool_calls") != nullptr ||
+                  render(messages, conversation.tools).text != rendering.text,
+              "`messages[{}]`: the chat template would leave out this \"{}\" message. Give it "
+              "another role or place, or remove it.",
+              index, message.find("role")->string());
+}
+
+std::vector<std::string> ChatTemplate::ignored_keys(const Conversation& conversation) const {
+  std::vector<std::string> keys;
+  if (conversation.tools.truthy() && !template_.mentions("tools")) keys.emplace_back("tools");
+  for (const char* key : kOptionalKeys) {
+    if (template_.mentions(key)) continue;
+    const Value name = key;
+    if (std::any_of(
+            conversation.messages.begin(), conversation.messages.end(),
+            [&](const Value& message) { return jinja::get_item(message, name).truthy(); })) {
+      keys.emplace_back(key);
+    }
+  }
+  return keys;
+}
+
+EncodedChat ChatTemplate::encode(const Conversation& conversation) const {
+  const jinja::Rendering rendering = render(conversation.messages, conversation.tools);
+  // The template writes any BOS itself, so the tokenizer adds none.
+  Encoding encoding = tokenizer_.encode_with_offsets(rendering.text);
+  EncodedChat chat{.ids = std::move(encoding.ids), .ignored_keys = ignored_keys(conversation)};
+  const std::size_t count = conversation.messages.size();
+  for (std::size_t i = 0; i < count; ++i) {
+    check_rendered(conversation, rendering, i);
+    if (options_.find_answers && conversation.messages[i].find("role")->string() == "assistant") {
+      const ByteRange turn = find_turn(conversation, rendering, i);
+      chat.answers.push_back(
+          tokens_touching(encoding.offsets, find_answer(rendering.text, turn, i + 1 == count)));
+    }
+  }
+  return chat;
+}
+
+}  // namespace rondo
