@@ -1,0 +1,138 @@
+#include "rondo/tools/train/dataset.h"
+
+#include <algorithm>
+#include <exception>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "rondo/core/check.h"
+#include "rondo/core/parallel.h"
+#include "rondo/tools/train/jsonl_reader.h"
+#include "rondo/tools/train/row_encoder.h"
+
+namespace rondo {
+namespace {
+
+constexpr std::int64_t kLinesPerTask = 16;
+// A file whose rows all have different fields should not bury the terminal.
+constexpr std::size_t kMaxKindsOfWarning = 12;
+
+/// The rows that one warning is about.
+struct Tally {
+  std::int64_t rows = 0;
+  std::int64_t first_line = 0;
+
+  void add(std::int64_t line) {
+    if (rows++ == 0) first_line = line;
+  }
+};
+
+bool has_labels(std::span<const std::int32_t> labels) {
+  return std::any_of(labels.begin() + 1, labels.end(), [](auto id) { return id != kNoLabel; });
+}
+
+}  // namespace
+
+class DatasetReader {
+ public:
+  DatasetReader(std::filesystem::path file, const DataOptions& options)
+      : file_(std::move(file)), max_length_(options.max_length), encoder_(options) {}
+
+  Dataset read(const Log& log) {
+    JsonlReader reader(file_);
+    for (auto lines = reader.next_batch(); !lines.empty(); lines = reader.next_batch()) {
+      add_batch(lines);
+    }
+    RONDO_CHECK(data_.size() > 0,
+                "{}: the file is empty. Expected one JSON object on each line, with `messages`, "
+                "`text` or `input_ids`.",
+                file_.string());
+    data_.summary_.rows_cut = cut_.rows;
+    data_.summary_.rows_without_labels = labels_cut_off_.rows + never_labelled_.rows;
+    if (log.warning) warn(log);
+    return std::move(data_);
+  }
+
+ private:
+  void add_batch(const std::vector<JsonlReader::Line>& lines) {
+    std::vector<EncodedRow> rows(lines.size());
+    // Kept, not thrown, so that the first bad line is reported whichever thread gets there first.
+    std::vector<std::exception_ptr> errors(lines.size());
+    parallel_for(std::ssize(lines), kLinesPerTask, [&](std::int64_t begin, std::int64_t end) {
+      std::int64_t i = begin;
+      try {
+        for (; i < end; ++i) {
+          const std::string origin = fmt::format("{}, line {}", file_.string(), lines[i].number);
+          rows[i] = encoder_.encode(lines[i].text, origin);
+        }
+      } catch (const InputError&) {
+        errors[i] = std::current_exception();
+      }
+    });
+    for (std::size_t i = 0; i < lines.size(); ++i) {
+      if (errors[i]) std::rethrow_exception(errors[i]);
+      add_row(rows[i], lines[i].number);
+    }
+  }
+
+  void add_row(const EncodedRow& row, std::int64_t line) {
+    const std::int64_t length = std::min<std::int64_t>(std::ssize(row.input_ids), max_length_);
+    const auto labels = std::span(row.labels).first(length);
+    data_.input_ids_.insert(data_.input_ids_.end(), row.input_ids.begin(),
+                            row.input_ids.begin() + length);
+    data_.labels_.insert(data_.labels_.end(), labels.begin(), labels.end());
+    data_.offsets_.push_back(data_.input_ids_.size());
+    if (!data_.end_of_turn_id_) data_.end_of_turn_id_ = row.end_of_turn_id;
+
+    DataSummary& summary = data_.summary_;
+    ++summary.rows;
+    summary.tokens += length;
+    summary.label_tokens += length - 1 - std::count(labels.begin() + 1, labels.end(), kNoLabel);
+    summary.longest = std::max(summary.longest, length);
+
+    longest_uncut_ = std::max(longest_uncut_, row.input_ids.size());
+    if (length < std::ssize(row.input_ids)) cut_.add(line);
+    if (!has_labels(labels)) (has_labels(row.labels) ? labels_cut_off_ : never_labelled_).add(line);
+    for (const std::string& warning : row.warnings) {
+      if (others_.size() < kMaxKindsOfWarning || others_.contains(warning)) {
+        others_[warning].add(line);
+      }
+    }
+  }
+
+  void warn(const Log& log) const {
+    const auto report = [&](const Tally& tally, std::string_view what) {
+      if (tally.rows == 0) return;
+      log.warning(fmt::format("{}: {} of {} rows {} (first at line {})", file_.string(), tally.rows,
+                              data_.size(), what, tally.first_line));
+    };
+    for (const auto& [what, tally] : others_) report(tally, what);
+    report(cut_, fmt::format("cut at --max-length {}; the longest has {} tokens", max_length_,
+                             longest_uncut_));
+    report(labels_cut_off_,
+           fmt::format("left with no label tokens by --max-length {}; raise it to train on them",
+                       max_length_));
+    report(never_labelled_,
+           "with no label tokens: no assistant message, only -100 in `labels`, or a single token");
+  }
+
+  std::filesystem::path file_;
+  std::int64_t max_length_;
+  RowEncoder encoder_;
+  Dataset data_;
+  std::size_t longest_uncut_ = 0;
+  Tally cut_;
+  Tally labels_cut_off_;
+  Tally never_labelled_;
+  std::map<std::string, Tally> others_;
+};
+
+Dataset read_dataset(const std::filesystem::path& file, const DataOptions& options,
+                     const Log& log) {
+  RONDO_CHECK(options.max_length > 0, "--max-length must be at least 1, not {}",
+              options.max_length);
+  return DatasetReader(file, options).read(log);
+}
+
+}  // namespace rondo
