@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "rondo/models/text/unicode.h"
 
@@ -13,11 +14,30 @@ namespace {
 // No character below this changes under NFC, or changes the one before it.
 constexpr char32_t kFirstMark = 0x300;
 
+/// `tokenizers` normalises by Unicode 9, so it leaves alone these marks from Unicode 10 to 15.
+bool is_newer_mark(char32_t code) {
+  static constexpr std::array<std::pair<char32_t, char32_t>, 37> kRanges = {
+      {{0x007FD, 0x007FD}, {0x00898, 0x0089F}, {0x008CA, 0x008D3}, {0x009FE, 0x009FE},
+       {0x00C3C, 0x00C3C}, {0x00D3B, 0x00D3C}, {0x00EBA, 0x00EBA}, {0x01715, 0x01715},
+       {0x01ABF, 0x01ACE}, {0x01DF6, 0x01DFA}, {0x0A82C, 0x0A82C}, {0x10D24, 0x10D27},
+       {0x10EAB, 0x10EAC}, {0x10EFD, 0x10EFF}, {0x10F46, 0x10F50}, {0x10F82, 0x10F85},
+       {0x11070, 0x11070}, {0x1133B, 0x1133B}, {0x1145E, 0x1145E}, {0x11839, 0x1183A},
+       {0x11930, 0x11930}, {0x1193D, 0x1193E}, {0x11943, 0x11943}, {0x119E0, 0x119E0},
+       {0x11A34, 0x11A34}, {0x11A47, 0x11A47}, {0x11A99, 0x11A99}, {0x11D42, 0x11D42},
+       {0x11D44, 0x11D45}, {0x11D97, 0x11D97}, {0x11F41, 0x11F42}, {0x16FF0, 0x16FF1},
+       {0x1E08F, 0x1E08F}, {0x1E130, 0x1E136}, {0x1E2AE, 0x1E2AE}, {0x1E2EC, 0x1E2EF},
+       {0x1E4EC, 0x1E4EF}}};
+  return std::any_of(kRanges.begin(), kRanges.end(), [code](const auto& range) {
+    return code >= range.first && code <= range.second;
+  });
+}
+
 /// Whether NFC may merge or swap this character with what precedes it.
 bool joins_previous(char32_t code) {
   const bool hangul_vowel = code >= 0x1161 && code <= 0x1175;
   const bool hangul_final = code >= 0x11A8 && code <= 0x11C2;
-  return code >= kFirstMark && (hangul_vowel || hangul_final || is_mark(code));
+  return code >= kFirstMark &&
+         (hangul_vowel || hangul_final || (is_mark(code) && !is_newer_mark(code)));
 }
 
 /// Composes one cluster at a time: a character, and those that join it.
@@ -35,7 +55,8 @@ class Composer {
 
  private:
   static int combining_class(utf8proc_int32_t code) {
-    return utf8proc_get_property(code)->combining_class;
+    const int value = utf8proc_get_property(code)->combining_class;
+    return value != 0 && is_newer_mark(code) ? 0 : value;
   }
 
   void decompose(std::string_view cluster) {
