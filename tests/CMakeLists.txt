@@ -29,6 +29,9 @@ endfunction()
 set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
   "RONDO_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";RONDO_SHARED_DIR=\"${RONDO_SHARED_DIR}\"")
 
+set_source_files_properties(models/hub_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  RONDO_CURL=$<BOOL:${RONDO_CURL}>)
+
 rondo_test(core)
 rondo_test(kernels rondo_kernels)
 rondo_test(optim rondo_optim)
