@@ -1,5 +1,5 @@
 rondo_library(PUBLIC_HEADERS ops.h)
-target_link_libraries(rondo_kernels PUBLIC rondo_core PRIVATE Eigen3::Eigen hwy::hwy)
+target_link_libraries(rondo_kernels PUBLIC rondo_core PRIVATE hwy::hwy)
 if(RONDO_CUDA)
   target_link_libraries(rondo_kernels PRIVATE CUDA::cublas CUDA::cudart)
 endif()

@@ -2,35 +2,36 @@
 
 #include "rondo/core/numeric.h"
 
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "rondo/core/cpu/convert.cpp"
+#include <hwy/foreach_target.h>
+
+#include "rondo/core/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rondo::HWY_NAMESPACE {
+
+void convert_row(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count) {
+  const InputRow input(from, from_dtype, 0, count);
+  const OutputRow output(to, to_dtype, 0, count);
+  for (std::int64_t i = 0; i < count; i += kLanes) output.store(i, input.load(i));
+}
+
+}  // namespace rondo::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
 namespace rondo {
-namespace {
 
-float load(const void* data, DType dtype, std::int64_t i) {
-  if (dtype == DType::fp32) return static_cast<const float*>(data)[i];
-  if (dtype == DType::fp16) return static_cast<const _Float16*>(data)[i];
-  return join_float({static_cast<const std::uint16_t*>(data)[i], 0});
-}
-
-void store(void* data, DType dtype, std::int64_t i, float value) {
-  if (dtype == DType::fp32) {
-    static_cast<float*>(data)[i] = value;
-  } else if (dtype == DType::fp16) {
-    static_cast<_Float16*>(data)[i] = static_cast<_Float16>(value);
-  } else {
-    const auto bits = std::bit_cast<std::uint32_t>(value);
-    static_cast<std::uint16_t*>(data)[i] =
-        value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  }
-}
-
-}  // namespace
+HWY_EXPORT(convert_row);
 
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count) {
-  if (from_dtype == to_dtype) {
+  if (from_dtype != to_dtype) {
+    HWY_DYNAMIC_DISPATCH(convert_row)(from, from_dtype, to, to_dtype, count);
+  } else if (count > 0) {
     std::memcpy(to, from, count * size_of(to_dtype));
-    return;
   }
-  for (std::int64_t i = 0; i < count; ++i) store(to, to_dtype, i, load(from, from_dtype, i));
 }
 
 }  // namespace rondo
+#endif

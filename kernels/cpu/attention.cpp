@@ -1,0 +1,281 @@
+// FlashAttention on tiles of 64 queries by 64 keys. Scores are held transposed, with a query in
+// each lane, so the softmax needs no sums across a vector, and keys and values no transposing.
+//
+// A task owns a block of one sequence's tokens, and alone writes their results, so nothing depends
+// on the order of tasks. In backward that takes five products for a pair of tiles within a block,
+// and seven for a pair that two blocks share, since each of them needs its scores.
+
+#include "rondo/kernels/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "rondo/core/numeric.h"
+#include "rondo/core/parallel.h"
+#include "rondo/kernels/cpu/scratch.h"
+#include "rondo/kernels/cpu/token_blocks.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "rondo/kernels/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "rondo/kernels/cpu/attention_tiles-inl.h"
+#include "rondo/kernels/cpu/exp-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rondo::HWY_NAMESPACE {
+namespace {
+
+// A tile of queries, and their softmax over the keys seen so far.
+struct ForwardQueries {
+  ForwardQueries(const Attention& op, Tokens range, int head, const HeadRows& staging)
+      : tokens(range), queries(op), out(op) {
+    staging.widen_from(query_heads(op, op.qkv, head, tokens));
+    queries.transpose_from(staging, tokens);
+    out.clear();
+    std::fill_n(maxima, kTile, -HUGE_VALF);
+  }
+
+  Tokens tokens;
+  HeadColumns queries, out;
+  float maxima[kTile];  // of the scaled scores
+  float sums[kTile] = {};
+};
+
+// Turns scores into weights relative to each query's new maximum, and rescales what went before.
+void update_softmax(const Attention& op, const Scores& scores, ForwardQueries& tile) {
+  const Floats scale = splat(op.scale);
+  const std::int64_t keys = scores.keys().size();
+  for (std::int64_t lane = 0; lane < tile.tokens.size(); lane += kLanes) {
+    Floats largest = splat(-HUGE_VALF);
+    for (std::int64_t key = 0; key < keys; ++key)
+      largest = hn::Max(largest, load(scores.of_key(key) + lane));
+    const Floats old_maximum = load(tile.maxima + lane);
+    const Floats maximum = hn::Max(old_maximum, largest * scale);
+    Floats sum = splat(0);
+    for (std::int64_t key = 0; key < keys; ++key) {
+      float* score = scores.of_key(key) + lane;
+      const Floats weight = exponential(hn::MulSub(load(score), scale, maximum));
+      store(score, weight);
+      sum += weight;
+    }
+    const Floats correction = exponential(old_maximum - maximum);
+    store(tile.maxima + lane, maximum);
+    store(tile.sums + lane, hn::MulAdd(load(tile.sums + lane), correction, sum));
+    tile.out.scale_lanes(lane, correction);
+  }
+}
+
+// A tile of queries of one head, with all that backward reads of them.
+struct BackwardQueries {
+  explicit BackwardQueries(const Attention& op)
+      : queries(op), dout(op), query_columns(op), dout_columns(op), dqueries(op) {}
+
+  void read(const AttentionBackward& backward, Tokens range, int head) {
+    const Attention& op = backward.op;
+    tokens = range;
+    queries.widen_from(query_heads(op, op.qkv, head, tokens));
+    dout.widen_from(out_heads(op, backward.dout, head, tokens));
+    query_columns.transpose_from(queries, tokens);
+    dout_columns.transpose_from(dout, tokens);
+    log_sum_exp = op.log_sum_exp + head * op.tokens + tokens.begin;
+    delta = backward.delta + head * op.tokens + tokens.begin;
+  }
+
+  Tokens tokens;
+  HeadRows queries, dout;
+  HeadColumns query_columns, dout_columns, dqueries;
+  const float* log_sum_exp = nullptr;
+  const float* delta = nullptr;
+};
+
+struct KeyGradients {
+  explicit KeyGradients(const Attention& op) : dkeys(op), dvalues(op) {
+    dkeys.clear();
+    dvalues.clear();
+  }
+
+  HeadRows dkeys, dvalues;
+};
+
+// The softmax's weights for a pair of tiles, and the gradient of their unscaled scores.
+class ScoreGradients {
+ public:
+  void compute(const Attention& op, const KeyTile& keys, const BackwardQueries& tile) {
+    weights_.compute(keys.keys, keys.tokens, tile.query_columns, tile.tokens);
+    weights_.mask_future();
+    dscores_.compute(keys.values, keys.tokens, tile.dout_columns, tile.tokens);
+    const Floats scale = splat(op.scale);
+    const std::int64_t queries = tile.tokens.size();
+    const std::int64_t key_count = keys.tokens.size();
+    for (std::int64_t lane = 0; lane < queries; lane += kLanes) {
+      const Floats log_sum_exp = InputRow(tile.log_sum_exp, DType::fp32, 0, queries).load(lane);
+      const Floats delta = InputRow(tile.delta, DType::fp32, 0, queries).load(lane);
+      float* score = weights_.of_key(0) + lane;
+      float* dscore = dscores_.of_key(0) + lane;
+      for (std::int64_t i = 0; i < key_count * kTileStride; i += kTileStride) {
+        const Floats weight = exponential(hn::MulSub(load(score + i), scale, log_sum_exp));
+        store(score + i, weight);
+        store(dscore + i, weight * (load(dscore + i) - delta) * scale);
+      }
+    }
+  }
+
+  void add_to_queries(const KeyTile& keys, const BackwardQueries& tile) const {
+    dscores_.add_over_keys(keys.keys, tile.dqueries);
+  }
+
+  void add_to_keys(const BackwardQueries& tile, const KeyGradients& gradients) const {
+    weights_.add_over_queries(tile.dout, gradients.dvalues);
+    dscores_.add_over_queries(tile.queries, gradients.dkeys);
+  }
+
+ private:
+  Scores weights_, dscores_;
+};
+
+}  // namespace
+
+void forward_block(const Attention& op, const TokenBlock& block, int head) {
+  KeyTile keys(op);
+  const HeadRows& staging = keys.keys;
+  Scores scores;
+  std::vector<ForwardQueries> tiles;
+  for (const Tokens tokens : block.own.split(kTile)) tiles.emplace_back(op, tokens, head, staging);
+
+  for (const Tokens tokens : Tokens{block.sequence.begin, block.own.end}.split(kTile)) {
+    keys.read(op, tokens, head / (op.heads.query / op.heads.key_value));
+    for (ForwardQueries& tile : tiles) {
+      if (tile.tokens.begin < tokens.begin) continue;
+      scores.compute(keys.keys, tokens, tile.queries, tile.tokens);
+      scores.mask_future();
+      update_softmax(op, scores, tile);
+      scores.add_over_keys(keys.values, tile.out);
+    }
+  }
+
+  for (const ForwardQueries& tile : tiles) {
+    for (std::int64_t lane = 0; lane < tile.tokens.size(); lane += kLanes)
+      tile.out.scale_lanes(lane, splat(1) / load(tile.sums + lane));
+    tile.out.transpose_into(staging, tile.tokens);
+    staging.narrow_into(out_heads(op, op.out, head, tile.tokens));
+    float* log_sum_exp = op.log_sum_exp + head * op.tokens + tile.tokens.begin;
+    for (std::int64_t i = 0; i < tile.tokens.size(); ++i)
+      log_sum_exp[i] = tile.maxima[i] + std::log(tile.sums[i]);
+  }
+}
+
+void compute_deltas(const AttentionBackward& backward, Tokens tokens) {
+  const Attention& op = backward.op;
+  for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+    for (int head = 0; head < op.heads.query; ++head) {
+      const std::int64_t first = (token * op.heads.query + head) * op.heads.size;
+      const InputRow out(op.out, op.dtype, first, op.heads.size);
+      const InputRow dout(backward.dout, op.dtype, first, op.heads.size);
+      Floats sum = splat(0);
+      for (std::int64_t i = 0; i < out.size(); i += kLanes)
+        sum = hn::MulAdd(out.load(i), dout.load(i), sum);
+      backward.delta[head * op.tokens + token] = sum_of(sum);
+    }
+  }
+}
+
+void backward_block(const AttentionBackward& backward, const TokenBlock& block, int key_head) {
+  const Attention& op = backward.op;
+  const std::vector<Tokens> own = block.own.split(kTile);
+  std::vector<KeyTile> keys;
+  std::vector<KeyGradients> key_gradients;
+  std::vector<BackwardQueries> queries;
+  for (const Tokens tokens : own) {
+    keys.emplace_back(op).read(op, tokens, key_head);
+    key_gradients.emplace_back(op);
+    queries.emplace_back(op);
+  }
+  KeyTile earlier(op);
+  BackwardQueries later(op);
+  ScoreGradients pair;
+
+  const int group = op.heads.query / op.heads.key_value;
+  for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
+    for (std::size_t q = 0; q < own.size(); ++q) {
+      queries[q].read(backward, own[q], head);
+      queries[q].dqueries.clear();
+    }
+    for (const Tokens tokens : Tokens{block.sequence.begin, block.own.begin}.split(kTile)) {
+      earlier.read(op, tokens, key_head);
+      for (const BackwardQueries& tile : queries) {
+        pair.compute(op, earlier, tile);
+        pair.add_to_queries(earlier, tile);
+      }
+    }
+    for (std::size_t q = 0; q < own.size(); ++q) {
+      for (std::size_t k = 0; k <= q; ++k) {
+        pair.compute(op, keys[k], queries[q]);
+        pair.add_to_queries(keys[k], queries[q]);
+        pair.add_to_keys(queries[q], key_gradients[k]);
+      }
+      const HeadRows& staging = earlier.keys;
+      queries[q].dqueries.transpose_into(staging, own[q]);
+      staging.narrow_into(query_heads(op, backward.dqkv, head, own[q]));
+    }
+    for (const Tokens tokens : Tokens{block.own.end, block.sequence.end}.split(kTile)) {
+      later.read(backward, tokens, head);
+      for (std::size_t k = 0; k < own.size(); ++k) {
+        pair.compute(op, keys[k], later);
+        pair.add_to_keys(later, key_gradients[k]);
+      }
+    }
+  }
+
+  for (std::size_t k = 0; k < own.size(); ++k) {
+    key_gradients[k].dkeys.narrow_into(key_heads(op, backward.dqkv, key_head, own[k]));
+    key_gradients[k].dvalues.narrow_into(value_heads(op, backward.dqkv, key_head, own[k]));
+  }
+}
+
+}  // namespace rondo::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace rondo {
+namespace {
+
+HWY_EXPORT(forward_block);
+HWY_EXPORT(compute_deltas);
+HWY_EXPORT(backward_block);
+
+using HWY_NAMESPACE::kTile;
+
+// Calls `task(block, head)` for each of `heads` heads and each block. Larger blocks do less work,
+// so they are as large as leaves enough tasks.
+template <class Task>
+void for_each_block(const Attention& op, int heads, std::int64_t most_tiles, const Task& task) {
+  constexpr std::int64_t kWantedTasks = 24;
+  const std::int64_t tiles =
+      std::clamp<std::int64_t>(op.tokens * heads / (kWantedTasks * kTile), 2, most_tiles);
+  const std::vector<TokenBlock> blocks = token_blocks(op, tiles * kTile);
+  parallel_for(std::ssize(blocks) * heads, 1, [&](std::int64_t index, std::int64_t) {
+    task(blocks[index % blocks.size()], static_cast<int>(index / blocks.size()));
+  });
+}
+
+}  // namespace
+
+void AttentionForward::cpu() const {
+  for_each_block(op, op.heads.query, 4, [&](const TokenBlock& block, int head) {
+    HWY_DYNAMIC_DISPATCH(forward_block)(op, block, head);
+  });
+}
+
+void AttentionBackward::cpu() const {
+  parallel_for(op.tokens, kTile, [&](std::int64_t begin, std::int64_t end) {
+    HWY_DYNAMIC_DISPATCH(compute_deltas)(*this, Tokens{begin, end});
+  });
+  for_each_block(op, op.heads.key_value, 8, [&](const TokenBlock& block, int key_head) {
+    HWY_DYNAMIC_DISPATCH(backward_block)(*this, block, key_head);
+  });
+}
+
+}  // namespace rondo
+#endif
