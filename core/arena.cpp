@@ -75,6 +75,7 @@ void Arena::give_back(Block block) {
     }
   }
 
+  if (block.in_use_until.empty()) return;
   if (busy_.size() >= prune_at_) {
     std::erase_if(busy_, [](const auto& entry) { return entry.second.in_use_until.is_complete(); });
     prune_at_ = std::max(kMinRangesToPrune, 2 * busy_.size());

@@ -18,6 +18,11 @@ Device::Device(DeviceKind kind, std::string name, const DeviceOptions& options)
       bypass_arena_(options.bypass_arena),
       arena_(options.memory) {}
 
+std::size_t Device::bytes_in_use() const {
+  const std::lock_guard lock(mutex_);
+  return arena_.bytes_taken();
+}
+
 std::size_t Device::peak_bytes() const {
   const std::lock_guard lock(mutex_);
   return arena_.peak_bytes_taken();

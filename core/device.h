@@ -31,6 +31,7 @@ class Device : public Allocator, public std::enable_shared_from_this<Device> {
   /// "cpu:0", or "cuda:1 (NVIDIA H100)".
   const std::string& name() const { return name_; }
   std::size_t capacity() const { return arena_.capacity(); }
+  std::size_t bytes_in_use() const;
   std::size_t peak_bytes() const;
   /// See Arena::reach.
   std::size_t reach() const;

@@ -52,6 +52,7 @@ class EventSet {
   void drain() const noexcept;
   bool is_complete() const;
 
+  bool empty() const { return events_.empty(); }
   auto begin() const { return events_.begin(); }
   auto end() const { return events_.end(); }
 

@@ -8,10 +8,10 @@
 
 namespace rondo {
 
-/// Rounds the fp32 `sum` into `gradient`, which may be `sum` itself, and returns the sum of the
+/// Rounds the fp32 `sum` into `gradient`, which may be `sum` itself, and writes the sum of the
 /// rounded values' squares: one fp64 number, not finite if any value is not. Runs in the current
 /// context.
-Tensor finish_gradient(const Tensor& sum, const Tensor& gradient);
+void finish_gradient(const Tensor& sum, const Tensor& gradient, const Tensor& sum_of_squares);
 
 /// Squares are added in double, in an order that depends on `count` alone.
 struct FinishGradient {

@@ -1,2 +1,2 @@
-rondo_library(PUBLIC_HEADERS pipeline.h plan.h runtime.h)
+rondo_library(PUBLIC_HEADERS pipeline.h runtime.h)
 target_link_libraries(rondo_runtime PUBLIC rondo_core rondo_kernels rondo_optim)
