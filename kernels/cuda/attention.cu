@@ -1,0 +1,45 @@
+#include <bit>
+
+#include "rondo/core/cuda/pack.cuh"
+#include "rondo/core/cuda/reduce.cuh"
+#include "rondo/kernels/cuda/attention.cuh"
+
+namespace rondo {
+namespace {
+
+// Each row's sum of dout * out, which is that of dP * P. The lanes along x share a token's head.
+template <class T>
+__global__ void attention_delta(const AttentionBackward kernel) {
+  constexpr int N = kPackSize<T>;
+  const Attention& op = kernel.op;
+  const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int size = row < op.tokens * op.heads.query ? op.heads.size : 0;
+  float sum = 0;
+  for (int column = threadIdx.x * N; column < size; column += blockDim.x * N) {
+    const auto out = Pack<T>::load(row_of<T>(op.out, row, size), column, size);
+    const auto dout = Pack<T>::load(row_of<T>(kernel.dout, row, size), column, size);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += out[i] * dout[i];
+  }
+  sum = reduce_lanes(sum, Add{}, blockDim.x);
+  if (size > 0 && threadIdx.x == 0) {
+    kernel.delta[row % op.heads.query * op.tokens + row / op.heads.query] = sum;
+  }
+}
+
+}  // namespace
+
+void AttentionForward::cuda(CudaStream& stream) const { plain_attention_forward(stream, op); }
+
+void AttentionBackward::cuda(CudaStream& stream) const {
+  with_cuda_type(op.dtype, [&]<class T>(T) {
+    const unsigned lanes = std::min<unsigned>(
+        std::bit_ceil<unsigned>(ceil_div(op.heads.size, kPackSize<T>)), kWarpSize);
+    const unsigned rows = kDefaultThreads / lanes;
+    launch_grid(stream, "attention backward", attention_delta<T>,
+                {ceil_div(op.tokens * op.heads.query, rows), dim3(lanes, rows)}, *this);
+  });
+  plain_attention_backward(stream, *this);
+}
+
+}  // namespace rondo
