@@ -55,8 +55,10 @@ if(RONDO_CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)
   list(JOIN host_flags "," nvcc_host_flags)
-  # CMake 3.25.1 ignores CMAKE_CUDA_STANDARD 20.
-  set(cuda_flags -std=c++20 --expt-relaxed-constexpr -lineinfo -Xcompiler=${nvcc_host_flags})
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_EXTENSIONS OFF)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake learnt this flag in 3.25.2
+  set(cuda_flags --expt-relaxed-constexpr -lineinfo -Xcompiler=${nvcc_host_flags})
   if(RONDO_WERROR)
     list(APPEND cuda_flags -Werror=all-warnings)
   endif()
