@@ -37,7 +37,7 @@ struct EncodedChat {
   /// For each assistant message, what follows its generation prompt, through its end-of-turn token.
   /// A token that is partly prompt and partly answer belongs to the answer.
   std::vector<Answer> answers;
-  /// Keys with reasoning or tools in them that the template never reads.
+  /// Keys with reasoning or tools in them that the template does not write.
   std::vector<std::string> ignored_keys;
 };
 
@@ -71,10 +71,13 @@ class ChatTemplate {
   /// What the template wrote for one message.
   ByteRange find_turn(const Conversation& conversation, const jinja::Rendering& rendering,
                       std::size_t index) const;
-  ByteRange find_answer(std::string_view text, ByteRange turn, bool is_last) const;
-  void check_rendered(const Conversation& conversation, const jinja::Rendering& rendering,
-                      std::size_t index) const;
-  std::vector<std::string> ignored_keys(const Conversation& conversation) const;
+  ByteRange find_answer(std::string_view text, ByteRange turn, bool is_first, bool is_last) const;
+  /// Some of the bytes that a message gave. Throws if the template leaves it out.
+  ByteRange locate(const Conversation& conversation, const jinja::Rendering& rendering,
+                   std::size_t index) const;
+  std::vector<std::string> ignored_keys(const Conversation& conversation,
+                                        const jinja::Rendering& rendering) const;
+  EncodedChat encode_as_given(const Conversation& conversation) const;
 
   Tokenizer tokenizer_;
   ChatOptions options_;

@@ -72,10 +72,12 @@ jinja::Value parse_message(const Json& given, const std::string& field) {
   }
   if (message.contains("tool_calls")) {
     require(role == "assistant", field + ".role", R"("assistant" with `tool_calls`)", role);
-    if (!message.contains("content")) message["content"] = "";
+    if (!message.contains("content")) {
+      message["content"] = given.value("content", Json(""));
+      return jinja::from_json(message);
+    }
   }
-  require(given.contains("content") || message.contains("content"), field,
-          "an object with `role` and `content`", given);
+  require(given.contains("content"), field, "an object with `role` and `content`", given);
   require(message["content"].is_string(), field + ".content", "a string", message["content"]);
   return jinja::from_json(message);
 }

@@ -13,7 +13,8 @@ struct Conversation {
   static Conversation parse(const nlohmann::ordered_json& messages,
                             const nlohmann::ordered_json& tools);
 
-  /// Each is a dict with strings as `role` and `content`.
+  /// Each is a dict with strings as `role` and `content`. Beside `tool_calls`, which is never
+  /// empty, `content` may be none.
   jinja::Items messages;
   /// A list of dicts that is not empty, or none.
   jinja::Value tools = jinja::Value::none();

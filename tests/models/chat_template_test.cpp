@@ -65,13 +65,11 @@ std::string chatml(const std::string& content = "m.content",
          "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 }
 
-const std::string kRewriting = "m.content if loop.last else m.content.split('</think>')[-1]";
-
 TEST(ChatTemplate, LabelsAnswersWhereEarlierTurnsAreRewritten) {
   const Json messages = json(R"([
       {"role": "user", "content": "Q1"}, {"role": "assistant", "content": "<think>a</think>A1"},
       {"role": "user", "content": "Q2"}, {"role": "assistant", "content": "<think>b</think>A2"}])");
-  const Chat chat(chatml(kRewriting));
+  const Chat chat(chatml("m.content if loop.last else m.content.split('</think>')[-1]"));
   EXPECT_THAT(chat.answers(messages), ElementsAre("A1<|im_end|>", "<think>b</think>A2<|im_end|>"));
   EXPECT_EQ(chat.end_of_turn(), "<|im_end|>");
 }
@@ -111,6 +109,17 @@ TEST(ChatTemplate, LabelsAnswersInOtherShapesOfTemplate) {
   }
 }
 
+TEST(ChatTemplate, LabelsAllOfATurnThatHasNoHeader) {
+  // The last question is marked, and a space leads a plain answer but not a call.
+  const Chat chat(
+      "{% for m in messages %}{% if m.role == 'user' %}{{ '!' if loop.revindex < 3 }}[{{ m.content "
+      "}}]{% else %}{{ 'call' if m.tool_calls }} {{ m.content ~ eos_token }}{% endif %}{% endfor "
+      "%}");
+  Json messages = json(kTwoTurns);
+  messages[1]["tool_calls"] = json(R"([{"name": "f"}])");
+  EXPECT_THAT(chat.answers(messages), ElementsAre("call A1<|im_end|>", " A2<|im_end|>"));
+}
+
 TEST(ChatTemplate, LabelsATokenThatIsPartlyAnswer) {
   const Chat chat(
       "{% for m in messages %}{{ m.content ~ (' th' if m.role == 'user' else eos_token) }}"
@@ -137,6 +146,35 @@ TEST(ChatTemplate, ReportsWhatTheTemplateLeavesOut) {
   messages[2]["role"] = "system";
   EXPECT_THAT(test::error_of([&] { chat.encode(messages); }),
               HasSubstr("`messages[2]`: the chat template would leave out this \"system\""));
+}
+
+TEST(ChatTemplate, RefusesToLabelAToolsResult) {
+  const Chat chat(chatml("m.content ~ (messages[2].content if m.content == 'call')",
+                         "{% for m in messages if m.role != 'tool' %}"));
+  const Json messages = json(R"([{"role": "user", "content": "Q"},
+      {"role": "assistant", "content": "call"}, {"role": "tool", "content": "R"}])");
+  EXPECT_THAT(test::error_of([&] { chat.encode(messages); }),
+              HasSubstr("`messages[2]`: the chat template writes this \"tool\" message inside"));
+}
+
+TEST(ChatTemplate, GivesNullContentOnlyToTemplatesThatTakeIt) {
+  Json messages = json(R"([{"role": "user", "content": "Q"},
+      {"role": "assistant", "content": null, "tool_calls": [{"name": "look"}]}])");
+  const Chat needs_null(chatml("m.tool_calls[0].name if m.content is none else m.content"));
+  const Chat needs_text(chatml("m.content + m.tool_calls | join(attribute='name')"));
+  EXPECT_THAT(needs_null.answers(messages), ElementsAre("look<|im_end|>"));
+  EXPECT_THAT(needs_text.answers(messages), ElementsAre("look<|im_end|>"));
+  EXPECT_THAT(Chat(chatml()).answers(messages), ElementsAre("<|im_end|>"));
+  EXPECT_THAT(needs_null.encode(messages).ignored_keys, ElementsAre());
+  messages[1]["content"] = "";
+  EXPECT_THAT(needs_null.encode(messages).ignored_keys, ElementsAre("tool_calls"));
+}
+
+TEST(ChatTemplate, EndsAnAnswerAfterAllOfItsClosingTokens) {
+  const Chat chat(chatml("m.content ~ '<|endoftext|>'"));
+  EXPECT_THAT(chat.answers(json(kTwoTurns)),
+              ElementsAre("A1<|endoftext|><|im_end|>", "A2<|endoftext|><|im_end|>"));
+  EXPECT_EQ(chat.end_of_turn(), "<|im_end|>");
 }
 
 TEST(ChatTemplate, ParsesToolsAndArgumentsGivenAsText) {

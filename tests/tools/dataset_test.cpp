@@ -238,6 +238,7 @@ TEST_F(DatasetTest, NamesOtherFormats) {
       {" [{\"text\": \"a\"}]", "a JSON array. Expected JSONL in UTF-8"},
       {"{\n  \"text\": \"a\"\n}", "spread over several lines"},
       {"prompt,answer\r\na,b", "CSV"},
+      {"// rows\n{}", "starts with a comment"},
       {"Once upon a time", "plain text"},
       {"\xFF\xFE{\0"s, "UTF-16"},
       {"{\0\"\0"s, "UTF-16"},

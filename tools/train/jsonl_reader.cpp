@@ -46,6 +46,8 @@ std::string_view other_format(std::string_view start) {
   if (line.starts_with('[')) return "a JSON array";
   if (line == "{") return "JSON with an object spread over several lines";
   if (line.empty() || line.starts_with('{')) return {};
+  if (line.starts_with("```")) return "Markdown, with a code fence as its first line";
+  if (line.starts_with('#') || line.starts_with("//")) return "text that starts with a comment";
   if (line.find('\0') != kNowhere) return "a binary file";
   return line.find_first_of(",;\t") != kNowhere ? "CSV or plain text" : "plain text";
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "rondo/core/check.h"
@@ -137,13 +138,22 @@ Value Interpreter::evaluate_comparison(const Expression& expression) {
 
 Arguments Interpreter::evaluate_arguments(const Expression& call) {
   Arguments arguments;
+  const auto add_named = [&](const std::string& name, const Value& value) {
+    charge(name.size() + arguments.named.size() * kValueBytes);  // each is compared with the others
+    arguments.named.emplace_back(name, value);
+  };
   for (std::size_t i = 1; i < call.operands.size(); ++i) {
     const Expression& operand = call.operands[i];
-    if (operand.kind == Kind::named) {
-      charge(arguments.named.size() * kValueBytes);
-      arguments.named.emplace_back(operand.name, evaluate(operand));
+    Value value = evaluate(operand);
+    if (operand.kind != Kind::named) {
+      arguments.positional.push_back(std::move(value));
+    } else if (operand.name == "*") {
+      charge(shallow_bytes(value) * (value.is_string() ? kValueBytes : 1));
+      for (Value& item : value.iterate()) arguments.positional.push_back(std::move(item));
+    } else if (operand.name == "**") {
+      for (const auto& entry : value.entries()) add_named(entry.first.string(), entry.second);
     } else {
-      arguments.positional.push_back(evaluate(operand));
+      add_named(operand.name, value);
     }
   }
   return arguments;

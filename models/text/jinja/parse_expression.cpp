@@ -212,8 +212,10 @@ Expression Parser::parse_test(Expression subject) {
 void Parser::parse_arguments(Expression& call) {
   expect("(");
   while (!sees({")"})) {
-    RONDO_CHECK(!sees({"*", "**"}), "unpacking arguments with '{}' is not supported", peek().text);
-    if (sees({"="}, 1)) {
+    if (sees({"*", "**"})) {
+      const std::string& stars = next().text;
+      add_operand(call, node(Kind::named, parse_expression(), stars));
+    } else if (sees({"="}, 1)) {
       const std::string& name = expect(Token::Kind::name, "a name");
       next();
       add_operand(call, node(Kind::named, parse_expression(), name));

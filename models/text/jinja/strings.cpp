@@ -7,13 +7,14 @@
 
 #include "rondo/core/check.h"
 #include "rondo/models/text/jinja/value.h"
+#include "rondo/models/text/unicode.h"
 
 namespace rondo::jinja {
 namespace {
 
-constexpr std::int32_t kSharpS = 0xDF;
+using tokens::is_continuation;
 
-bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+constexpr std::int32_t kSharpS = 0xDF;
 
 const utf8proc_uint8_t* bytes_of(std::string_view text) {
   return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
@@ -63,8 +64,7 @@ std::int32_t code_point(std::string_view character) {
 
 void append_code_point(std::string& text, std::int32_t code) {
   RONDO_CHECK(utf8proc_codepoint_valid(code), "U+{:04X} is not a character", code);
-  utf8proc_uint8_t bytes[4];
-  text.append(reinterpret_cast<const char*>(bytes), utf8proc_encode_char(code, bytes));
+  tokens::append_utf8(code, text);
 }
 
 std::size_t count_characters(std::string_view text) {

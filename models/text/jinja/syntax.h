@@ -21,7 +21,7 @@ struct Expression {
     slice,        // subject, start, stop, step
     call,         // function, arguments
     builtin,      // subject, arguments: a filter or a test
-    named,        // the value of an argument that has a name
+    named,        // the value of an argument that has a name, or * or **
     binary,       // left, right
     comparison,   // the first value, then a `binary` with one operand for each link of a chain
     logical_not,  // subject

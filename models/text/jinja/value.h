@@ -122,7 +122,7 @@ class Value {
 
 struct Arguments {
   Items positional;
-  std::vector<std::pair<std::string_view, Value>> named;
+  std::vector<std::pair<std::string, Value>> named;
 
   /// One value for each of `parameters`: undefined if the call did not give it.
   Items bind(std::initializer_list<std::string_view> parameters) const;
