@@ -1,0 +1,94 @@
+#include "rondo/runtime/courier.h"
+
+#include <algorithm>
+
+#include "rondo/runtime/pass.h"
+
+namespace rondo {
+namespace {
+
+bool same_elements(const Tensor& a, const Tensor& b) {
+  return address_of(a) == address_of(b) && a.dtype() == b.dtype() && a.shape() == b.shape();
+}
+
+}  // namespace
+
+std::shared_ptr<Storage> Courier::allocate_inbox(std::size_t bytes) {
+  std::shared_ptr<Storage> inbox = allocator_.allocate(bytes, lanes_.activations_up);
+  inbox->used_on(lanes_.compute);
+  return inbox;
+}
+
+std::vector<Value> Courier::receive(std::vector<Parcel> parcels, bool more_follow) {
+  std::size_t bytes = 0;
+  for (const Parcel& parcel : parcels) bytes += bytes_of(parcel.value);
+  std::shared_ptr<Storage> inbox = std::move(next_inbox_);
+  if (!inbox || bytes > inbox_bytes_) inbox = allocate_inbox(std::max(bytes, inbox_bytes_));
+
+  std::size_t offset = 0;
+  const auto upload = [&](const Tensor& host) {
+    for (const Mirror& mirror : mirrors_) {
+      if (same_elements(mirror.host, host)) return mirror.device;
+    }
+    Tensor device = TensorParts::make(inbox, offset, host.shape(), host.dtype());
+    offset += bytes_of(host);
+    lanes_.activations_up.copy(address_of(device), address_of(host), host.bytes());
+    mirrors_.push_back({host, device});
+    return device;
+  };
+  std::vector<Value> values;
+  for (const Parcel& parcel : parcels) {
+    lanes_.activations_up.wait(parcel.ready);
+    values.push_back(map_tensors(parcel.value, upload));
+  }
+  uploaded_ = lanes_.activations_up.record(Waiter::stream);
+  for (const Mirror& mirror : mirrors_) storage_of(mirror.host).used_until(uploaded_);
+  lanes_.compute.wait(uploaded_);
+  if (more_follow) next_inbox_ = allocate_inbox(inbox_bytes_);
+  return values;
+}
+
+// A result overwrites, where it can, an input of this micro-batch that nobody else holds. Every
+// copy from that memory came before the kernels that made the result, so nothing has to wait, and
+// gradients take no host memory beside the activations.
+Tensor Courier::host_memory_for(const Tensor& tensor) {
+  const auto spent = std::find_if(mirrors_.begin(), mirrors_.end(), [&](const Mirror& mirror) {
+    return mirror.host.bytes() == tensor.bytes() &&
+           TensorParts::storage(mirror.host).use_count() == 1;
+  });
+  if (spent == mirrors_.end()) {
+    return allocate_tensor(*lanes_.pool, lanes_.down, tensor.shape(), tensor.dtype());
+  }
+  Tensor host = TensorParts::make(TensorParts::storage(spent->host),
+                                  TensorParts::offset(spent->host), tensor.shape(), tensor.dtype());
+  mirrors_.erase(spent);
+  return host;
+}
+
+Parcel Courier::send(const Value& value) {
+  // Unchanged tensors first, so that their host memory is not taken for spent.
+  const Value mixed = map_tensors(value, [&](const Tensor& device) {
+    for (const Mirror& mirror : mirrors_) {
+      if (same_elements(mirror.device, device)) return mirror.host;
+    }
+    return device;
+  });
+
+  lanes_.download_after_compute();
+  std::vector<Mirror> copies;
+  Value on_host = map_tensors(mixed, [&](const Tensor& tensor) {
+    if (tensor.on_host()) return tensor;
+    const Mirror& copy = copies.emplace_back(Mirror{host_memory_for(tensor), tensor});
+    lanes_.down.copy(address_of(copy.host), address_of(tensor), tensor.bytes());
+    return copy.host;
+  });
+  Event landed = lanes_.down.record(Waiter::host);
+  for (const Mirror& copy : copies) {
+    storage_of(copy.host).used_until(landed);
+    storage_of(copy.device).used_until(landed);
+    sent_.push_back(copy.device);
+  }
+  return {std::move(on_host), std::move(landed)};
+}
+
+}  // namespace rondo

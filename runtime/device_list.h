@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "rondo/core/stream.h"
+
+namespace rondo {
+
+struct DeviceList {
+  DeviceKind kind = DeviceKind::cpu;
+  /// One may be listed twice, to be two workers.
+  std::vector<int> indices;
+};
+
+/// Reads RuntimeOptions::devices, and checks it against the machine.
+DeviceList resolve_devices(std::string_view text);
+
+}  // namespace rondo

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+
+#include "rondo/core/work_queue.h"
+#include "rondo/runtime/lanes.h"
+#include "rondo/runtime/visit.h"
+
+namespace rondo {
+
+/// A device's controller: a thread that queues one visit after another on the device's streams. It
+/// runs ahead of the device, and blocks only for what another thread has yet to queue.
+///
+/// A visit takes all its memory from one end of the arena, and prefetches the next visit's weights
+/// to the other end. So what is free is always one range, and the plan's sizes hold.
+class DeviceWorker {
+ public:
+  DeviceWorker(std::shared_ptr<Device> device, std::shared_ptr<HostPool> pool);
+  ~DeviceWorker() { visits_.close(); }
+
+  void push(Visit visit) { visits_.push(std::move(visit)); }
+  Device& device() const { return *lanes_.device; }
+
+ private:
+  void serve();
+
+  Lanes lanes_;
+  WorkQueue<Visit> visits_;
+  std::jthread thread_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <future>
+#include <vector>
+
+#include "rondo/core/parameter_block.h"
+
+namespace rondo {
+
+/// One layer's use of a block of parameters.
+struct BlockUse {
+  std::shared_ptr<ParameterBlock> block;
+  /// The update that must be done before the weights are read. May be invalid.
+  std::shared_future<void> update;
+  bool needs_gradient = false;
+  /// No later layer uses the block, so this gradient is written to the host, and those of earlier
+  /// layers are added to it.
+  bool writes_gradient = false;
+  /// Parameters whose gradient is discarded: a fused product makes one for all its parts.
+  std::vector<Parameter> frozen;
+
+  std::size_t weight_bytes() const { return block->elements() * size_of(block->dtype()); }
+  bool is_updated() const;
+  void wait_for_update() const;
+};
+
+struct ListedLayer {
+  std::shared_ptr<const Layer> layer;  // null for the loss
+  std::shared_ptr<const Loss> loss;
+  std::vector<BlockUse> blocks;
+};
+
+/// A model as one call sees it: its layers, then its loss if the call has one.
+struct LayerList {
+  std::vector<ListedLayer> layers;
+  /// So many leading layers run on the host.
+  int host_layers = 0;
+  /// Backward stops here; `size()` if there is none.
+  int first_trained = 0;
+
+  int size() const { return static_cast<int>(layers.size()); }
+  const ListedLayer& operator[](int index) const { return layers[index]; }
+};
+
+LayerList list_layers(const Layers& layers, const std::shared_ptr<const Loss>& loss,
+                      bool with_gradients);
+
+/// Throws if a parameter was never loaded or initialised.
+void check_initialized(const LayerList& list);
+
+}  // namespace rondo

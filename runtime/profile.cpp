@@ -1,0 +1,160 @@
+#include "rondo/runtime/profile.h"
+
+#include <algorithm>
+
+#include "rondo/core/device.h"
+#include "rondo/core/numeric.h"
+#include "rondo/kernels/gradient_norm.h"
+#include "rondo/runtime/pass.h"
+
+namespace rondo {
+namespace {
+
+// An empty shape-only device, and tensors on it.
+class Scratchpad {
+ public:
+  Device& device() { return *device_; }
+  Stream& stream() { return stream_; }
+  Tensor tensor(Shape shape, DType dtype) {
+    return allocate_tensor(*device_, stream_, std::move(shape), dtype);
+  }
+  Value copy(const Value& value) {
+    return map_tensors(value,
+                       [&](const Tensor& like) { return tensor(like.shape(), like.dtype()); });
+  }
+
+ private:
+  std::shared_ptr<Device> device_ = make_shape_only_device();
+  Stream& stream_ = device_->add_stream();
+};
+
+std::vector<Value> leaves_of(const Value& value) {
+  std::vector<Value> leaves;
+  value.for_each_leaf([&](const Value& leaf) { leaves.push_back(leaf); });
+  return leaves;
+}
+
+bool same_kind(const Value& a, const Value& b) {
+  if (a.is_tensor() != b.is_tensor() || a.is_integer() != b.is_integer()) return false;
+  return !a.is_tensor() ||
+         (a.tensor().defined() == b.tensor().defined() &&
+          a.tensor().dtype() == b.tensor().dtype() && a.tensor().rank() == b.tensor().rank());
+}
+
+struct Measurement {
+  Value output;
+  int save_points = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t gradient_bytes = 0;
+  std::size_t kept_bytes = 0;
+  std::size_t peak_bytes = 0;
+  double flops = 0;
+};
+
+Measurement measure(const LayerList& layers, int index, const Value& input, const Value& labels,
+                    const Pass::Options& options) {
+  Scratchpad pad;
+  Measurement result;
+  std::vector<Binding> bindings;
+  for (const BlockUse& use : layers[index].blocks) {
+    const Shape shape = {use.block->elements()};
+    Binding& binding =
+        bindings.emplace_back(Binding{use.block.get(), pad.tensor(shape, use.block->dtype())});
+    result.weight_bytes += bytes_of(binding.weights);
+    if (!use.needs_gradient) continue;
+    binding.gradient = pad.tensor(shape, DType::fp32);
+    result.gradient_bytes += bytes_of(binding.gradient) + kAlignment;  // and its sum of squares
+  }
+  const Value resident_input = pad.copy(input);
+  const Value resident_labels = pad.copy(labels);
+  const Tensor sum_of_squares = pad.tensor({}, DType::fp64);
+  const std::size_t before = pad.device().bytes_in_use();
+
+  Pass pass(layers, index, pad.stream(), pad.device(), bindings);
+  Value output = pass.forward(resident_input, resident_labels, options);
+  result.output = shapes_of(output);
+  result.save_points = pass.save_points();
+  result.kept_bytes = pad.device().bytes_in_use() - before;
+  if (options.keep) {
+    Value::List output_gradient;
+    map_tensors(output, [&](const Tensor& tensor) {
+      output_gradient.emplace_back(
+          is_compute_dtype(tensor.dtype()) ? pad.tensor(tensor.shape(), tensor.dtype()) : Tensor());
+      return tensor;
+    });
+    output = {};
+    const Value input_gradient = pass.backward(std::move(output_gradient));
+    const Context context(pad.stream(), pad.device());
+    for (const Binding& binding : bindings) {
+      if (binding.gradient.defined())
+        finish_gradient(binding.gradient, binding.weights, sum_of_squares);
+    }
+  }
+  result.peak_bytes = pad.device().reach() - before;
+  result.flops = pass.flops();
+  return result;
+}
+
+}  // namespace
+
+Value shapes_of(const Value& value) { return Scratchpad().copy(value); }
+
+std::optional<Value> envelope(const Value& a, const Value& b) {
+  const std::vector<Value> mine = leaves_of(a);
+  const std::vector<Value> others = leaves_of(b);
+  if (!std::equal(mine.begin(), mine.end(), others.begin(), others.end(), same_kind)) {
+    return std::nullopt;
+  }
+  Scratchpad pad;
+  auto next = others.begin();
+  return a.map_leaves([&](const Value& leaf) -> Value {
+    const Value& other = *next++;
+    if (leaf.is_integer()) return std::max(leaf.integer(), other.integer());
+    if (!leaf.is_tensor() || !leaf.tensor().defined()) return leaf;
+    Shape shape = leaf.tensor().shape();
+    for (int i = 0; i < other.tensor().rank(); ++i)
+      shape[i] = std::max(shape[i], other.tensor().size(i));
+    return pad.tensor(std::move(shape), leaf.tensor().dtype());
+  });
+}
+
+bool same_sizes(const Value& a, const Value& b) {
+  const std::vector<Value> mine = leaves_of(a);
+  const std::vector<Value> others = leaves_of(b);
+  return std::equal(mine.begin(), mine.end(), others.begin(), others.end(),
+                    [](const Value& x, const Value& y) {
+                      if (x.is_integer()) return x.integer() == y.integer();
+                      return !x.is_tensor() || x.tensor().shape() == y.tensor().shape();
+                    });
+}
+
+std::vector<LayerCost> profile(const LayerList& layers, const Value& input, const Value& labels) {
+  std::vector<LayerCost> costs;
+  Value value = input;
+  for (int index = 0; index < layers.size(); ++index) {
+    const Value own_labels = layers[index].loss ? labels : Value();
+    const Measurement plain = measure(layers, index, value, own_labels, {});
+    Measurement kept = plain;
+    Measurement recomputed = plain;
+    if (index >= layers.first_trained) {
+      kept = measure(layers, index, value, own_labels, {.keep = true});
+      recomputed = measure(layers, index, value, own_labels,
+                           {.keep = true, .recompute_save_points = plain.save_points});
+    }
+    costs.push_back({.weight_bytes = plain.weight_bytes,
+                     .gradient_bytes = plain.gradient_bytes,
+                     .input_bytes = bytes_of(value),
+                     .label_bytes = bytes_of(own_labels),
+                     .output_bytes = bytes_of(plain.output),
+                     .forward_bytes = plain.peak_bytes,
+                     .kept_bytes = kept.kept_bytes,
+                     .backward_bytes = kept.peak_bytes,
+                     .forward_flops = plain.flops,
+                     .backward_flops = recomputed.flops,
+                     .fused_flops = kept.flops});
+    value = plain.output;
+  }
+  return costs;
+}
+
+}  // namespace rondo

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "rondo/core/dtype.h"
+
+namespace rondo {
+
+class Workers;
+
+struct RuntimeOptions {
+  /// "auto", "cuda", "cuda:0,1", "cpu" or "cpu:0,1,2". "auto" is every GPU, else one CPU device; an
+  /// NVIDIA card that cannot be used is an error.
+  std::string devices = "auto";
+  /// The most that each device may hold, in bytes. With 0, a GPU takes nearly all of its free
+  /// memory, and CPU devices share a quarter of the host's.
+  std::size_t device_memory = 0;
+  /// For CPU kernels and the optimizer. 0 means every processor.
+  int threads = 0;
+};
+
+/// The devices and their threads. Pipelines share it, and keep it alive. A program can have
+/// several.
+class Runtime {
+ public:
+  explicit Runtime(const RuntimeOptions& options = {});
+
+  /// bf16 on GPUs, fp32 on the CPU.
+  DType default_dtype() const;
+
+ private:
+  friend const std::shared_ptr<Workers>& workers_of(const Runtime& runtime);
+
+  std::shared_ptr<Workers> workers_;
+};
+
+}  // namespace rondo

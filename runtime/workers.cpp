@@ -1,0 +1,64 @@
+#include "rondo/runtime/workers.h"
+
+#include <algorithm>
+
+#include "rondo/core/check.h"
+#include "rondo/core/system.h"
+#include "rondo/runtime/device_list.h"
+
+namespace rondo {
+namespace {
+
+std::vector<std::shared_ptr<Device>> open_devices(const RuntimeOptions& options,
+                                                  const std::shared_ptr<ThreadPool>& threads) {
+  RONDO_CHECK(options.threads >= 0, "the number of threads cannot be {}", options.threads);
+  const DeviceList list = resolve_devices(options.devices);
+  std::vector<std::shared_ptr<Device>> devices;
+  for (const int index : list.indices) {
+    std::size_t memory = options.device_memory;
+    if (list.kind == DeviceKind::cpu) {
+      if (memory == 0) memory = available_host_memory() / 4 / list.indices.size();
+      devices.push_back(make_cpu_device(index, {.memory = memory}, threads));
+    } else {
+      const std::size_t share = make_cuda_device(index, {})->capacity() /
+                                std::count(list.indices.begin(), list.indices.end(), index);
+      devices.push_back(
+          make_cuda_device(index, {.memory = memory == 0 ? share : std::min(memory, share)}));
+    }
+  }
+  return devices;
+}
+
+}  // namespace
+
+Workers::Workers(const RuntimeOptions& options)
+    : threads_(std::make_shared<ThreadPool>(options.threads)),
+      devices_(open_devices(options, threads_)),
+      pool_(std::make_shared<HostPool>(devices_.front())),
+      host_worker_(pool_, *threads_) {
+  for (const auto& device : devices_) controllers_.emplace_back(device, pool_);
+  update_thread_ = std::jthread([this] {
+    const ThreadPool::Scope scope(*threads_);
+    while (const auto task = tasks_.pop()) (*task)();
+  });
+}
+
+std::size_t Workers::device_memory() const {
+  std::size_t least = SIZE_MAX;
+  for (const auto& device : devices_) least = std::min(least, device->capacity());
+  return least;
+}
+
+void Workers::start(const std::shared_ptr<Call>& call, std::function<void()> finish) {
+  const std::lock_guard lock(mutex_);
+  for (const Stage& stage : call->plan()) {
+    if (stage.on_host) {
+      host_worker_.push({call, stage});
+    } else {
+      controllers_[turn_++ % controllers_.size()].push({call, stage});
+    }
+  }
+  post(std::move(finish));
+}
+
+}  // namespace rondo
