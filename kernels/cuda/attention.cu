@@ -7,6 +7,14 @@
 namespace rondo {
 namespace {
 
+bool is_aligned(const void* matrix) { return reinterpret_cast<std::uintptr_t>(matrix) % 16 == 0; }
+
+// Whole tensors are aligned, and at these head sizes so is any range of their rows.
+bool suits_flash(const Attention& op) {
+  return op.dtype != DType::fp32 && (op.heads.size == 64 || op.heads.size == 128) &&
+         is_aligned(op.qkv) && is_aligned(op.out);
+}
+
 // Each row's sum of dout * out, which is that of dP * P. The lanes along x share a token's head.
 template <class T>
 __global__ void attention_delta(const AttentionBackward kernel) {
@@ -29,7 +37,9 @@ __global__ void attention_delta(const AttentionBackward kernel) {
 
 }  // namespace
 
-void AttentionForward::cuda(CudaStream& stream) const { plain_attention_forward(stream, op); }
+void AttentionForward::cuda(CudaStream& stream) const {
+  suits_flash(op) ? flash::forward(stream, op) : plain::forward(stream, op);
+}
 
 void AttentionBackward::cuda(CudaStream& stream) const {
   with_cuda_type(op.dtype, [&]<class T>(T) {
@@ -39,7 +49,8 @@ void AttentionBackward::cuda(CudaStream& stream) const {
     launch_grid(stream, "attention backward", attention_delta<T>,
                 {ceil_div(op.tokens * op.heads.query, rows), dim3(lanes, rows)}, *this);
   });
-  plain_attention_backward(stream, *this);
+  const bool use_flash = suits_flash(op) && is_aligned(dout) && is_aligned(dqkv);
+  use_flash ? flash::backward(stream, *this) : plain::backward(stream, *this);
 }
 
 }  // namespace rondo

@@ -8,14 +8,25 @@
 
 namespace rondo {
 
-/// For any dtype and head size.
-void plain_attention_forward(CudaStream& stream, const Attention& op);
-/// Needs `delta` filled in.
-void plain_attention_backward(CudaStream& stream, const AttentionBackward& kernel);
+// Two implementations. Each `backward` needs `delta` filled in.
+
+/// On tensor cores: bf16 and fp16, heads of 64 and 128, and matrices aligned to 16 bytes.
+namespace flash {
+void forward(CudaStream& stream, const Attention& op);
+void backward(CudaStream& stream, const AttentionBackward& kernel);
+}  // namespace flash
+
+/// For everything else.
+namespace plain {
+void forward(CudaStream& stream, const Attention& op);
+void backward(CudaStream& stream, const AttentionBackward& kernel);
+}  // namespace plain
 
 struct Range {
   int begin;
   int end;
+
+  __device__ static Range of(int first, int count) { return {first, first + count}; }
 };
 
 /// The only place that knows which keys a query sees.
@@ -73,8 +84,7 @@ class Tile {
     head = block % heads_of(op, kind);
     first_token_ = op.offsets[sequence];
     mask = {op.offsets[sequence + 1] - first_token_};
-    rows.begin = (slot - first_slot(sequence)) * tile_rows;
-    rows.end = rows.begin + tile_rows;
+    rows = Range::of((slot - first_slot(sequence)) * tile_rows, tile_rows);
   }
 
   __device__ bool is_empty() const { return rows.begin >= mask.length; }

@@ -50,7 +50,7 @@ struct SharedRows {
   }
 };
 
-inline Grid grid(const Attention& op, TileOf kind, int shared_rows) {
+inline Grid grid_of_tiles(const Attention& op, TileOf kind, int shared_rows) {
   return {Tile::blocks(op, kind, kOwnRows), dim3(kWarpSize, kWarps),
           shared_rows * SharedRows::stride(op.heads.size) * sizeof(float4)};
 }

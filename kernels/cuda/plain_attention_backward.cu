@@ -113,17 +113,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) attention_dkv(const Attenti
 }
 
 }  // namespace
-}  // namespace rondo::plain
 
-namespace rondo {
-
-void plain_attention_backward(CudaStream& stream, const AttentionBackward& kernel) {
+void backward(CudaStream& stream, const AttentionBackward& kernel) {
   with_cuda_type(kernel.op.dtype, [&]<class T>(T) {
-    launch_grid(stream, "attention backward", plain::attention_dkv<T>,
-                plain::grid(kernel.op, TileOf::keys, plain::kSharedRows), kernel);
-    launch_grid(stream, "attention backward", plain::attention_dq<T>,
-                plain::grid(kernel.op, TileOf::queries, plain::kSharedRows), kernel);
+    launch_grid(stream, "attention backward", attention_dkv<T>,
+                grid_of_tiles(kernel.op, TileOf::keys, kSharedRows), kernel);
+    launch_grid(stream, "attention backward", attention_dq<T>,
+                grid_of_tiles(kernel.op, TileOf::queries, kSharedRows), kernel);
   });
 }
 
-}  // namespace rondo
+}  // namespace rondo::plain

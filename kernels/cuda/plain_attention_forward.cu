@@ -61,15 +61,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) attention_forward(const Att
 }
 
 }  // namespace
-}  // namespace rondo::plain
 
-namespace rondo {
-
-void plain_attention_forward(CudaStream& stream, const Attention& op) {
-  const Grid grid = plain::grid(op, TileOf::queries, plain::kOwnRows + 2 * plain::kStreamedRows);
+void forward(CudaStream& stream, const Attention& op) {
+  const Grid grid = grid_of_tiles(op, TileOf::queries, kOwnRows + 2 * kStreamedRows);
   with_cuda_type(op.dtype, [&]<class T>(T) {
-    launch_grid(stream, "attention", plain::attention_forward<T>, grid, op);
+    launch_grid(stream, "attention", attention_forward<T>, grid, op);
   });
 }
 
-}  // namespace rondo
+}  // namespace rondo::plain
