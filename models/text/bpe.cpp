@@ -54,7 +54,7 @@ std::string unspell(std::string_view token) {
   return bytes;
 }
 
-Bpe::Bpe(BpeTables tables)
+Bpe::Bpe(BpeTables&& tables)
     : merges_(std::bit_ceil(2 * tables.merges.size() + 1)), ignore_merges_(tables.ignore_merges) {
   std::int32_t largest = kNone;
   for (const auto& entry : tables.vocabulary) largest = std::max(largest, entry.second);

@@ -30,7 +30,7 @@ struct BpeTables {
 /// Byte-pair encoding. Tokens are passed as the vocabulary spells them.
 class Bpe {
  public:
-  explicit Bpe(BpeTables tables);
+  explicit Bpe(BpeTables&& tables);
   Bpe(Bpe&&) = default;
 
   std::optional<std::int32_t> id(std::string_view token) const;

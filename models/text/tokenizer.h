@@ -29,7 +29,8 @@ struct Encoding {
 };
 
 /// Byte-level BPE, with the ids of Hugging Face's `tokenizers`. Immutable: threads may share one,
-/// and copies are cheap.
+/// and copies are cheap. A character newer than the system's PCRE2 (Unicode 14 in 10.42) counts as
+/// no letter or digit, so the words around it may be cut differently.
 class Tokenizer {
  public:
   /// Reads a `tokenizer.json`. A part that is not implemented is an InputError that names it.
