@@ -86,8 +86,10 @@ void Tape::backward() {
 
 void Tape::backward(const Tensor& loss) {
   if (requires_grad(loss)) {
-    add_gradient(loss, full(loss.shape(), loss.dtype(), 1));
-    TensorParts::variable(loss)->is_root = true;
+    Variable& variable = *TensorParts::variable(loss);
+    const bool is_only_gradient = !variable.gradient.defined();
+    accumulate(variable, full(loss.shape(), loss.dtype(), 1));
+    variable.is_root = is_only_gradient;
   }
   backward();
 }
