@@ -43,7 +43,7 @@ std::size_t cgroup_room(const fs::path& root) {
   for (std::string line; std::getline(groups, line);) {
     for (const CgroupFiles& files : kCgroupVersions) {
       if (line.find(files.line_marker) == std::string::npos) continue;
-      for (fs::path group = line.substr(line.rfind(':') + 1);; group = group.parent_path()) {
+      for (fs::path group = line.substr(line.find(":/") + 1);; group = group.parent_path()) {
         const fs::path folder = root / files.mount / group.relative_path();
         if (const auto limit = read_number(folder / files.limit)) {
           const std::size_t used = read_number(folder / "memory.stat", files.used_key).value_or(0);
