@@ -25,6 +25,7 @@ void check(const AdamWOptions& options) {
 AdamWCoefficients coefficients_of(const AdamWOptions& options, const ParameterStep& step) {
   const auto t = static_cast<double>(step.number);
   return {.decay = static_cast<float>(1 - step.lr * options.weight_decay),
+          .beta1 = static_cast<float>(options.beta1),
           .one_minus_beta1 = static_cast<float>(1 - options.beta1),
           .beta2 = static_cast<float>(options.beta2),
           .one_minus_beta2 = static_cast<float>(1 - options.beta2),

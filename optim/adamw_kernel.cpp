@@ -16,7 +16,8 @@ struct AdamWRule {
   HWY_INLINE V operator()(D d, V weight, V gradient, const Moments<D>& moments) const {
     V mean = moments.load(0);
     V square = moments.load(1);
-    mean = mean + (gradient - mean) * hn::Set(d, c.one_minus_beta1);
+    // Not mean + (gradient - mean) * (1 - beta1), whose tiny last changes would be flushed to zero.
+    mean = mean * hn::Set(d, c.beta1) + hn::Set(d, c.one_minus_beta1) * gradient;
     square = square * hn::Set(d, c.beta2) + hn::Set(d, c.one_minus_beta2) * gradient * gradient;
     moments.store(0, mean);
     moments.store(1, square);

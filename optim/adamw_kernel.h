@@ -7,6 +7,7 @@ namespace rondo {
 /// What one step's arithmetic needs, worked out in double precision.
 struct AdamWCoefficients {
   float decay;  // 1 - lr * weight_decay
+  float beta1;
   float one_minus_beta1;
   float beta2;
   float one_minus_beta2;

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "rondo/core/numeric.h"
+#include "rondo/core/tensor_parts.h"
+#include "rondo/optim/update.h"
+#include "rondo/tests/support/bare_module.h"
+#include "rondo/tests/support/devices.h"
+
+namespace rondo::test {
+
+using Floats = std::vector<float>;
+
+inline Floats masters(const Parameter& parameter) { return floats_of(parameter.read()); }
+
+inline void set_gradient(const Parameter& parameter, const Floats& values) {
+  const ParameterState& state = state_of(parameter);
+  const Tensor gradient = view(state.block()->gradient(), state.offset(), state.shape);
+  convert(values.data(), DType::fp32, address_of(gradient), gradient.dtype(), gradient.numel());
+}
+
+/// Parameters in one block, with standard normal weights.
+struct Model {
+  Model(const std::vector<Shape>& shapes, DType dtype) {
+    const auto module = std::make_shared<BareModule>();
+    for (const Shape& shape : shapes) {
+      parameters.push_back(
+          module->add_parameter(std::to_string(parameters.size()), shape, {.stddev = 1}));
+    }
+    initialize({module}, dtype, /*seed=*/7);
+  }
+
+  ParameterBlock& block() const { return *state_of(parameters[0]).block(); }
+  void step(Optimizer& optimizer, float gradient_scale = 1) const {
+    next_update(optimizer)->apply(block(), gradient_scale);
+  }
+
+  std::vector<Parameter> parameters;
+};
+
+}  // namespace rondo::test
