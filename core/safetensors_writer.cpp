@@ -73,11 +73,17 @@ std::string_view name_of(DType dtype) {
 }
 
 std::string json_string(std::string_view text) {
+  constexpr std::string_view kSpecial = "\"\\\b\f\n\r\t";
+  constexpr std::string_view kEscaped = "\"\\bfnrt";
   std::string out = "\"";
   for (const char c : text) {
-    if (c == '"' || c == '\\') out += '\\';
-    out +=
-        static_cast<unsigned char>(c) < 0x20 ? fmt::format("\\u{:04x}", int{c}) : std::string(1, c);
+    if (const std::size_t special = kSpecial.find(c); special != std::string_view::npos) {
+      out += {'\\', kEscaped[special]};
+    } else if (static_cast<unsigned char>(c) < 0x20) {
+      out += fmt::format("\\u{:04x}", int{c});
+    } else {
+      out += c;
+    }
   }
   return out + '"';
 }

@@ -34,7 +34,13 @@ set_source_files_properties(models/hub_test.cpp PROPERTIES COMPILE_DEFINITIONS
 
 rondo_test(core)
 rondo_test(kernels rondo_kernels)
-rondo_test(optim rondo_optim)
+rondo_test(optim rondo_optim hwy::hwy)
 rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
 rondo_test(tools rondo_tools)
+
+get_property(public_headers GLOBAL PROPERTY RONDO_PUBLIC_HEADERS)
+list(JOIN public_headers "," public_headers)
+add_custom_target(check_public_headers ALL VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DHEADERS=${public_headers}
+          -P ${PROJECT_SOURCE_DIR}/cmake/CheckPublicHeaders.cmake)
