@@ -105,6 +105,7 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   RONDO_CHECK(x.rank() == 2 && weight.rank() == 2 && weight.size(1) == x.size(1),
               "{}: expected x [tokens, width] and weight [classes, width], found {} and {}", kName,
               to_string(x.shape()), to_string(weight.shape()));
+  RONDO_CHECK(weight.size(0) > 0, "{}: the weight has no classes", kName);
   check_indices(kName, "rows", rows);
   check_indices(kName, "targets", targets);
   check_shape(kName, "targets", targets, rows.shape());
