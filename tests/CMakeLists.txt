@@ -33,7 +33,7 @@ set_source_files_properties(models/hub_test.cpp PROPERTIES COMPILE_DEFINITIONS
   RONDO_CURL=$<BOOL:${RONDO_CURL}>)
 
 rondo_test(core)
-rondo_test(kernels rondo_kernels)
+rondo_test(kernels rondo_kernels hwy::hwy)
 rondo_test(optim rondo_optim hwy::hwy)
 rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
