@@ -22,6 +22,10 @@ void require(bool condition, std::string_view field, std::string_view expected, 
   RONDO_CHECK(condition, "`{}`: expected {}, found {:.60}", field, expected, found.dump());
 }
 
+bool is_blank(const Json& value) {
+  return value.is_null() || (value.is_string() && value.get_ref<const std::string&>().empty());
+}
+
 Json decoded(const Json& value, std::string_view field) {
   if (!value.is_string()) return value;
   return parse_json(value.get_ref<const std::string&>(), fmt::format("`{}`", field));
@@ -45,8 +49,7 @@ void parse_tool_calls(Json& calls, const std::string& field) {
     require(function.contains("name") && function["name"].is_string(), place,
             "an object with `name` and `arguments`", function);
     Json& arguments = function["arguments"];
-    const bool blank = arguments.is_null() || (arguments.is_string() && arguments == "");
-    arguments = blank ? Json::object() : decoded(arguments, place + ".arguments");
+    arguments = is_blank(arguments) ? Json::object() : decoded(arguments, place + ".arguments");
     require(arguments.is_object(), place + ".arguments", "an object, or its JSON text", arguments);
   }
 }
@@ -83,7 +86,7 @@ jinja::Value parse_message(const Json& given, const std::string& field) {
 }
 
 jinja::Value parse_tools(const Json& given) {
-  if (given.is_null() || (given.is_string() && given == "")) return jinja::Value::none();
+  if (is_blank(given)) return jinja::Value::none();
   Json tools = decoded(given, "tools");
   require(tools.is_array(), "tools", "a list of objects, or its JSON text", tools);
   for (std::size_t i = 0; i < tools.size(); ++i) {

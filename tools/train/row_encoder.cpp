@@ -56,8 +56,9 @@ bool has(const Json& row, std::string_view key) {
 }
 
 bool is_all_ones(const Json& value) {
-  return std::all_of(value.begin(), value.end(),
-                     [](const Json& item) { return item == 1 || item == true; });
+  return std::all_of(value.begin(), value.end(), [](const Json& item) {
+    return item.is_boolean() ? item.get<bool>() : item == 1;
+  });
 }
 
 std::string_view content_field(const Json& row) {

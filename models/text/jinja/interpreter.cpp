@@ -11,8 +11,8 @@ namespace rondo::jinja {
 namespace {
 
 constexpr int kMaxDepth = 500;
-// Ten million steps, and more for a large input, which a template may fairly read many times.
-constexpr std::size_t kBaseWork = 10'000'000 * kValueBytes;
+// Thirty million steps, and more for a large input, which a template may fairly read many times.
+constexpr std::size_t kBaseWork = 30'000'000 * kValueBytes;
 constexpr std::size_t kWorkPerInputByte = 64;
 // About what an object, or a record of a pass, keeps until the rendering ends.
 constexpr std::size_t kObjectBytes = 256;
