@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstring>
 #include <type_traits>
 
@@ -35,6 +36,7 @@ template <class T, int N = kPackSize<T>>
 struct alignas(N * sizeof(T)) Pack {
   static constexpr int kPerWord = 4 / sizeof(T);
   using Bits = std::conditional_t<kPerWord == 1, std::uint32_t, std::uint16_t>;
+  using Vector = std::conditional_t<N / kPerWord == 4, uint4, uint2>;
 
   std::uint32_t words[N / kPerWord];
 
@@ -53,7 +55,9 @@ struct alignas(N * sizeof(T)) Pack {
 
   /// From `row[first]` on. Elements at or past `row[end]` are not read, and come back as zero.
   __device__ static Pack load(const T* row, std::int64_t first, std::int64_t end) {
-    if (is_whole(row, first, end)) return *reinterpret_cast<const Pack*>(row + first);
+    if (is_whole(row, first, end)) {
+      return std::bit_cast<Pack>(*reinterpret_cast<const Vector*>(row + first));
+    }
     const auto* elements = reinterpret_cast<const Bits*>(row + first);
     const int count = inside(first, end);
     Pack pack{};
@@ -67,7 +71,8 @@ struct alignas(N * sizeof(T)) Pack {
   /// To `row[first]` on, but not to `row[end]` or past it.
   __device__ void store(T* row, std::int64_t first, std::int64_t end) const {
     if (is_whole(row, first, end)) {
-      *reinterpret_cast<Pack*>(row + first) = *this;
+      // A plain assignment gets split into words, some of which the branch below then shares.
+      __stwb(reinterpret_cast<Vector*>(row + first), std::bit_cast<Vector>(*this));
       return;
     }
     auto* elements = reinterpret_cast<Bits*>(row + first);

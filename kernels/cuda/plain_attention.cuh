@@ -11,6 +11,7 @@
 namespace rondo::plain {
 
 constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = 4;
 constexpr int kOwnRows = kWarps * kWarpRows;
 constexpr int kStreamedRows = kWarpSize;
@@ -40,8 +41,7 @@ struct SharedRows {
 
   template <class T>
   __device__ void load(const HeadRows<const T>& head, int first, int count) const {
-    for (int i = threadIdx.y * kWarpSize + threadIdx.x; i < count * stride(size);
-         i += kWarps * kWarpSize) {
+    for (int i = threadIdx.y * kWarpSize + threadIdx.x; i < count * stride(size); i += kThreads) {
       const int row = first + i / stride(size);
       const auto quad =
           Pack<T, kQuad>::load(head[row], i % stride(size) * kQuad, row < head.length ? size : 0);

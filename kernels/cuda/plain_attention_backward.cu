@@ -30,7 +30,7 @@ __device__ void differentiate(float& p, float& ds, bool seen, Statistics row, fl
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) attention_dq(const AttentionBackward kernel) {
+__global__ void __launch_bounds__(kThreads, 2) attention_dq(const AttentionBackward kernel) {
   const Attention& op = kernel.op;
   const Tile tile(op, TileOf::queries, kOwnRows);
   if (tile.is_empty()) return;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) attention_dq(const Attentio
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) attention_dkv(const AttentionBackward kernel) {
+__global__ void __launch_bounds__(kThreads, 2) attention_dkv(const AttentionBackward kernel) {
   const Attention& op = kernel.op;
   const Tile tile(op, TileOf::keys, kOwnRows);
   if (tile.is_empty()) return;

@@ -10,7 +10,7 @@ namespace rondo::plain {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) attention_forward(const Attention op) {
+__global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention op) {
   const Tile tile(op, TileOf::queries, kOwnRows);
   if (tile.is_empty()) return;
   const int size = op.heads.size;

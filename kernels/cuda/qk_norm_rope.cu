@@ -19,24 +19,33 @@ dim3 block_shape(Heads heads) {
   return {lanes, kThreads / lanes};
 }
 
-// A lane's part of a head.
+// A lane's part of a head, on its way from memory. A size of 0 reads nothing, and gives zeros.
+template <class T>
+struct LoadedPairs {
+  Pack<T> first;
+  Pack<T> second;
+
+  __device__ LoadedPairs(const void* data, std::int64_t offset, int size) {
+    const T* head = static_cast<const T*>(data) + offset;
+    first = Pack<T>::load(head, threadIdx.x * kPackSize<T>, size / 2);
+    second = Pack<T>::load(head + size / 2, threadIdx.x * kPackSize<T>, size / 2);
+  }
+};
+
+// The same in fp32.
 template <class T>
 struct Pairs {
   static constexpr int N = kPackSize<T>;
-  float first[N];
-  float second[N];
+  float first[N] = {};
+  float second[N] = {};
 
-  // A size of 0 reads nothing, and gives zeros.
-  __device__ static Pairs load(const T* head, int size) {
-    const auto low = Pack<T>::load(head, threadIdx.x * N, size / 2);
-    const auto high = Pack<T>::load(head + size / 2, threadIdx.x * N, size / 2);
-    Pairs pairs;
+  Pairs() = default;
+  __device__ Pairs(const LoadedPairs<T>& loaded) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      pairs.first[i] = low[i];
-      pairs.second[i] = high[i];
+      first[i] = loaded.first[i];
+      second[i] = loaded.second[i];
     }
-    return pairs;
   }
 
   __device__ void store(T* head, int size) const {
@@ -63,7 +72,7 @@ struct Pairs {
   }
 
   __device__ Pairs operator*(float factor) const {
-    Pairs result{};
+    Pairs result;
     result.add(*this, factor);
     return result;
   }
@@ -153,11 +162,11 @@ __global__ void __launch_bounds__(kThreads)
     qk_norm_rope_forward(const __grid_constant__ QkNormRopeForward kernel) {
   const QkNormRope& op = kernel.op;
   for_each_head<T>(op, [&](const Rotations<T>& rotations, const Item& item) {
-    auto x = Pairs<T>::load(static_cast<const T*>(kernel.qkv) + item.offset, item.size);
+    Pairs<T> x = LoadedPairs<T>(kernel.qkv, item.offset, item.size);
     const float inverse_rms = op.query_norm != nullptr ? x.inverse_rms(op) : 1;
     if (!item.is_value) {
       if (op.query_norm != nullptr) {
-        x = x * inverse_rms * Pairs<T>::load(static_cast<const T*>(item.weight(op)), item.size);
+        x = x * inverse_rms * LoadedPairs<T>(item.weight(op), 0, item.size);
       }
       x = rotations.turn(x, item.token, 1);
     }
@@ -176,17 +185,18 @@ __global__ void __launch_bounds__(kThreads, 2)
     qk_norm_rope_backward(const __grid_constant__ QkNormRopeBackward kernel) {
   const QkNormRope& op = kernel.op;
   const bool has_norms = op.query_norm != nullptr;
-  Pairs<T> dquery_norm{};
-  Pairs<T> dkey_norm{};
+  Pairs<T> dquery_norm;
+  Pairs<T> dkey_norm;
   for_each_head<T>(op, [&](const Rotations<T>& rotations, const Item& item) {
-    auto gradient = Pairs<T>::load(static_cast<const T*>(kernel.dout) + item.offset, item.size);
+    const int normed_size = has_norms && !item.is_value ? item.size : 0;
+    const LoadedPairs<T> input(kernel.qkv, item.offset, normed_size);  // in flight beside `dout`
+    Pairs<T> gradient = LoadedPairs<T>(kernel.dout, item.offset, item.size);
     if (!item.is_value) gradient = rotations.turn(gradient, item.token, -1);
     if (has_norms) {  // as in rms_norm
-      const int size = item.is_value ? 0 : item.size;
-      const auto x = Pairs<T>::load(static_cast<const T*>(kernel.qkv) + item.offset, size);
+      const Pairs<T> x = input;
       const float inverse_rms = x.inverse_rms(op);
       const Pairs<T> normed = x * inverse_rms;
-      Pairs<T> dnormed = gradient * Pairs<T>::load(static_cast<const T*>(item.weight(op)), size);
+      Pairs<T> dnormed = gradient * LoadedPairs<T>(item.weight(op), 0, normed_size);
       dnormed.add(normed, -(dnormed * normed).mean(op.heads.size));
       if (!item.is_value) {
         if (item.is_query) {
