@@ -8,6 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
+
 #include "rondo/optim/elementwise.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -80,11 +82,23 @@ struct SplitWeights {
 template <class D, class Weights, class Rule>
 HWY_INLINE std::int64_t sweep_vectors(D d, std::int64_t i, const Slice slice, const Weights weights,
                                       const Rule rule) {
+  // New weights are stored a batch at a time, in a loop of their own. Each would otherwise wait at
+  // the end of a long chain through the rule, and too few chains would be in flight at once.
+  constexpr std::int64_t kBatch = 128;
+  HWY_ALIGN float updated[kBatch];
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
   const auto scale = hn::Set(d, slice.gradient_scale);
-  for (; i + lanes <= slice.count; i += lanes) {
-    const auto gradient = hn::Mul(weights.load_gradient(d, i), scale);
-    weights.store(d, i, rule(d, weights.load(d, i), gradient, Moments<D>{slice.moments, i}));
+  const std::int64_t end = slice.count / lanes * lanes;
+  while (i < end) {
+    const std::int64_t first = i;
+    for (const std::int64_t last = std::min(first + kBatch, end); i < last; i += lanes) {
+      const auto gradient = hn::Mul(weights.load_gradient(d, i), scale);
+      const auto weight = rule(d, weights.load(d, i), gradient, Moments<D>{slice.moments, i});
+      hn::Store(weight, d, updated + (i - first));
+    }
+    for (std::int64_t j = first; j < i; j += lanes) {
+      weights.store(d, j, hn::Load(d, updated + (j - first)));
+    }
   }
   return i;
 }
