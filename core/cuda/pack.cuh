@@ -58,6 +58,7 @@ struct alignas(N * sizeof(T)) Pack {
     if (is_whole(row, first, end)) {
       return std::bit_cast<Pack>(*reinterpret_cast<const Vector*>(row + first));
     }
+    if (first >= end) return {};
     const auto* elements = reinterpret_cast<const Bits*>(row + first);
     const int count = inside(first, end);
     Pack pack{};
@@ -75,6 +76,7 @@ struct alignas(N * sizeof(T)) Pack {
       __stwb(reinterpret_cast<Vector*>(row + first), std::bit_cast<Vector>(*this));
       return;
     }
+    if (first >= end) return;
     auto* elements = reinterpret_cast<Bits*>(row + first);
     const int count = inside(first, end);
 #pragma unroll
@@ -91,9 +93,9 @@ struct alignas(N * sizeof(T)) Pack {
     }
   }
 
-  /// How many of a pack's elements lie before `end`.
+  /// How many elements of a pack that starts before `end` lie before it.
   __device__ static int inside(std::int64_t first, std::int64_t end) {
-    return end - first >= N ? N : end > first ? static_cast<int>(end - first) : 0;
+    return end - first >= N ? N : static_cast<int>(end - first);
   }
 
  private:
