@@ -157,12 +157,15 @@ std::vector<Case> make_cases() {
       linear_case("odd", {2, 7, 13}, 19),
       linear_case("aligned_bias", {32, 64}, 48, true),
       linear_case("many_rows_bias", {4200, 3}, 11, true),
+      linear_case("wide_bias", {9, 2}, 523, true),
       cpu_only(linear_case("many_tiles", {270, 261}, 259)),
 
       embedding_case("no_ids", {5, 8}, 0),
       embedding_case("one", {1, 1}, 1),
       embedding_case("repeated_ids", {7, 33}, 300),
       embedding_case("wide", {50, 520}, 70),
+      embedding_case("wider_than_a_block", {5, 1030}, 20),
+      embedding_case("many_ids", {700, 3}, 4200),
 
       rms_norm_case("no_rows", {{0, 8}}, Norm::with_residual),
       rms_norm_case("one", {{1, 1}}, Norm::plain),
@@ -172,6 +175,7 @@ std::vector<Case> make_cases() {
       rms_norm_case("passing_x_on", {{9, 40}}, Norm::with_sum),
       rms_norm_case("residual_odd", {{11, 131}}, Norm::with_residual),
       rms_norm_case("residual_wide", {{9, 5120}}, Norm::with_residual),
+      rms_norm_case("wider_than_a_block", {{2, 8203}}, Norm::with_residual),
       rms_norm_case("many_rows", {{4200, 9}}, Norm::plain),
 
       swiglu_case("no_rows", {0, 8}),
@@ -186,6 +190,7 @@ std::vector<Case> make_cases() {
       rope_case("scaled", {7, {4, 2, 16}, false, 100, 1.25F}),
       rope_case("large_positions", {9, {2, 2, 64}, false, 1 << 25}),
       rope_case("many_tokens", {600, {2, 1, 16}, true}),
+      rope_case("many_heads", {5, {32, 8, 128}, true, 131072}),
 
       attention_case("no_tokens", {0}, {2, 1, 16}),
       attention_case("one_token", {1}, {1, 1, 1}),
@@ -209,6 +214,7 @@ std::vector<Case> make_cases() {
     cases.push_back(cross_entropy_case("odd", {13, 7, 19, 101}, is_final));
     cases.push_back(cross_entropy_case("three_chunks", {170, 150, 16, 40}, is_final));
     cases.push_back(cross_entropy_case("many_classes", {9, 9, 8, 4099}, is_final));
+    cases.push_back(cross_entropy_case("wider_than_a_block", {2, 2, 2, 17001}, is_final));
     cases.push_back(cross_entropy_case("logits_beyond_exp", {6, 5, 16, 24, 64}, is_final));
   }
   return cases;

@@ -129,7 +129,11 @@ TEST_P(Primitive, CastAtAnOddAddressLeavesItsNeighboursAlone) {
   });
 }
 
-double number_of(const Tensor& tensor) { return download(tensor).elements<double>()[0]; }
+double finished_squares(const Tensor& sum, const Tensor& gradient) {
+  const Tensor squares = empty({}, DType::fp64);
+  finish_gradient(sum, gradient, squares);
+  return download(squares).elements<double>()[0];
+}
 
 TEST_P(Primitive, FinishGradientSumsTheSquaresOfWhatItStores) {
   for (const DType dtype : kDtypes) {
@@ -140,11 +144,11 @@ TEST_P(Primitive, FinishGradientSumsTheSquaresOfWhatItStores) {
       for (const float value : exact) expected += std::pow(rounded(value, dtype), 2);
 
       const Tensor gradient = empty({count}, dtype);
-      const double squares = number_of(finish_gradient(sum, gradient));
+      const double squares = finished_squares(sum, gradient);
       EXPECT_NEAR(squares, expected, expected * count * 0x1p-53);
       expect_rounded(gradient, exact);
       if (dtype == DType::fp32) {
-        EXPECT_EQ(number_of(finish_gradient(sum, sum)), squares);
+        EXPECT_EQ(finished_squares(sum, sum), squares);
       }
       expect_rounded(sum, exact);
     }
@@ -155,7 +159,7 @@ TEST_P(Primitive, FinishGradientReportsOverflow) {
   const auto squares_with = [](float last, DType dtype) {
     std::vector<float> values(9001, 0);
     values.back() = last;
-    return number_of(finish_gradient(upload(Tensor::from(values)), empty({9001}, dtype)));
+    return finished_squares(upload(Tensor::from(values)), empty({9001}, dtype));
   };
   for (const DType dtype : kDtypes) {
     EXPECT_TRUE(std::isnan(squares_with(NAN, dtype)));
