@@ -23,7 +23,6 @@ void matmul(Matmul product) {
       stream.zero(product.c, product.m * product.n * size_of(product.c_dtype));
     return;
   }
-  // The CPU needs none, but takes it too: memory is then laid out just as the planner measured it.
   const Tensor workspace = empty({workspace_bytes(product)}, DType::uint8);
   product.workspace = address_of(workspace);
   product.workspace_bytes = workspace.bytes();

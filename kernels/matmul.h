@@ -22,7 +22,7 @@ struct Matmul {
   std::int64_t c_stride;
   DType c_dtype;  // `dtype` or fp32
   bool accumulate = false;
-  void* workspace = nullptr;  // for cuBLAS; set by `matmul`
+  void* workspace = nullptr;  // set by `matmul`
   std::size_t workspace_bytes = 0;
 
   void cpu() const;

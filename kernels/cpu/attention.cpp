@@ -29,8 +29,11 @@ namespace {
 
 // A tile of queries, and their softmax over the keys seen so far.
 struct ForwardQueries {
-  ForwardQueries(const Attention& op, Tokens range, int head, const HeadRows& staging)
-      : tokens(range), queries(op), out(op) {
+  static constexpr int kTiles = 2;
+
+  ForwardQueries(const Attention& op, Tokens range, int head, const HeadRows& staging,
+                 TileMemory& memory)
+      : tokens(range), queries(memory), out(memory) {
     staging.widen_from(query_heads(op, op.qkv, head, tokens));
     queries.transpose_from(staging, tokens);
     out.clear();
@@ -69,8 +72,14 @@ void update_softmax(const Attention& op, const Scores& scores, ForwardQueries& t
 
 // A tile of queries of one head, with all that backward reads of them.
 struct BackwardQueries {
-  explicit BackwardQueries(const Attention& op)
-      : queries(op), dout(op), query_columns(op), dout_columns(op), dqueries(op) {}
+  static constexpr int kTiles = 5;
+
+  explicit BackwardQueries(TileMemory& memory)
+      : queries(memory),
+        dout(memory),
+        query_columns(memory),
+        dout_columns(memory),
+        dqueries(memory) {}
 
   void read(const AttentionBackward& backward, Tokens range, int head) {
     const Attention& op = backward.op;
@@ -91,7 +100,9 @@ struct BackwardQueries {
 };
 
 struct KeyGradients {
-  explicit KeyGradients(const Attention& op) : dkeys(op), dvalues(op) {
+  static constexpr int kTiles = 2;
+
+  explicit KeyGradients(TileMemory& memory) : dkeys(memory), dvalues(memory) {
     dkeys.clear();
     dvalues.clear();
   }
@@ -102,6 +113,10 @@ struct KeyGradients {
 // The softmax's weights for a pair of tiles, and the gradient of their unscaled scores.
 class ScoreGradients {
  public:
+  static constexpr int kTiles = 2;
+
+  explicit ScoreGradients(TileMemory& memory) : weights_(memory), dscores_(memory) {}
+
   void compute(const Attention& op, const KeyTile& keys, const BackwardQueries& tile) {
     weights_.compute(keys.keys, keys.tokens, tile.query_columns, tile.tokens);
     weights_.mask_future();
@@ -138,11 +153,14 @@ class ScoreGradients {
 }  // namespace
 
 void forward_block(const Attention& op, const TokenBlock& block, int head) {
-  KeyTile keys(op);
+  const std::vector<Tokens> own = block.own.split(kTile);
+  TileMemory memory(op, std::ssize(own) * ForwardQueries::kTiles + KeyTile::kTiles + 1);
+  KeyTile keys(memory);
   const HeadRows& staging = keys.keys;
-  Scores scores;
+  Scores scores(memory);
   std::vector<ForwardQueries> tiles;
-  for (const Tokens tokens : block.own.split(kTile)) tiles.emplace_back(op, tokens, head, staging);
+  tiles.reserve(own.size());
+  for (const Tokens tokens : own) tiles.emplace_back(op, tokens, head, staging, memory);
 
   for (const Tokens tokens : Tokens{block.sequence.begin, block.own.end}.split(kTile)) {
     keys.read(op, tokens, head / (op.heads.query / op.heads.key_value));
@@ -184,17 +202,20 @@ void compute_deltas(const AttentionBackward& backward, Tokens tokens) {
 void backward_block(const AttentionBackward& backward, const TokenBlock& block, int key_head) {
   const Attention& op = backward.op;
   const std::vector<Tokens> own = block.own.split(kTile);
+  constexpr int kRead = KeyTile::kTiles + BackwardQueries::kTiles;
+  TileMemory memory(
+      op, std::ssize(own) * (kRead + KeyGradients::kTiles) + kRead + ScoreGradients::kTiles);
   std::vector<KeyTile> keys;
   std::vector<KeyGradients> key_gradients;
   std::vector<BackwardQueries> queries;
   for (const Tokens tokens : own) {
-    keys.emplace_back(op).read(op, tokens, key_head);
-    key_gradients.emplace_back(op);
-    queries.emplace_back(op);
+    keys.emplace_back(memory).read(op, tokens, key_head);
+    key_gradients.emplace_back(memory);
+    queries.emplace_back(memory);
   }
-  KeyTile earlier(op);
-  BackwardQueries later(op);
-  ScoreGradients pair;
+  KeyTile earlier(memory);
+  BackwardQueries later(memory);
+  ScoreGradients pair(memory);
 
   const int group = op.heads.query / op.heads.key_value;
   for (int head = key_head * group; head < (key_head + 1) * group; ++head) {

@@ -48,51 +48,67 @@ Submatrix<Void> out_heads(const Attention& op, Void* out, int head, Tokens token
   return {out, op.dtype, first, stride, tokens.size(), op.heads.size};
 }
 
+/// Memory for `count` tiles of any of the kinds below.
+class TileMemory {
+ public:
+  TileMemory(const Attention& op, std::int64_t count)
+      : head_size_(op.heads.size), scratch_(count * tile_elements()) {}
+
+  std::int64_t head_size() const { return head_size_; }
+  float* take() { return scratch_.take(tile_elements()); }
+
+ private:
+  std::int64_t tile_elements() const { return round_up(head_size_, kTile) * kTileStride; }
+
+  std::int64_t head_size_;
+  Scratch scratch_;
+};
+
 /// [token, element of a head].
 struct HeadRows {
-  explicit HeadRows(const Attention& op)
-      : size(op.heads.size),
+  explicit HeadRows(TileMemory& memory)
+      : size(memory.head_size()),
         stride(round_up(size, kPanelColumns) + kRowPadding),
-        memory(kTile * stride) {}
+        data(memory.take()) {}
 
-  float* data() const { return memory.data(); }
-  void clear() const { std::fill_n(data(), kTile * stride, 0.0F); }
-  void widen_from(const Submatrix<const void>& heads) const { widen(heads, data(), stride); }
-  void narrow_into(const Submatrix<void>& heads) const { narrow(data(), stride, heads); }
+  void clear() const { std::fill_n(data, kTile * stride, 0.0F); }
+  void widen_from(const Submatrix<const void>& heads) const { widen(heads, data, stride); }
+  void narrow_into(const Submatrix<void>& heads) const { narrow(data, stride, heads); }
 
   std::int64_t size, stride;
-  Scratch memory;
+  float* data;
 };
 
 /// [element of a head, token].
 struct HeadColumns {
-  explicit HeadColumns(const Attention& op) : size(op.heads.size), memory(size * kTileStride) {}
+  explicit HeadColumns(TileMemory& memory) : size(memory.head_size()), data(memory.take()) {}
 
-  float* data() const { return memory.data(); }
-  void clear() const { std::fill_n(data(), size * kTileStride, 0.0F); }
+  void clear() const { std::fill_n(data, size * kTileStride, 0.0F); }
 
   void transpose_from(const HeadRows& rows, Tokens tokens) const {
     if (tokens.size() < kTile) clear();
-    transpose(rows.data(), rows.stride, tokens.size(), size, data(), kTileStride);
+    transpose(rows.data, rows.stride, tokens.size(), size, data, kTileStride);
   }
 
   void transpose_into(const HeadRows& rows, Tokens tokens) const {
-    transpose(data(), kTileStride, size, tokens.size(), rows.data(), rows.stride);
+    transpose(data, kTileStride, size, tokens.size(), rows.data, rows.stride);
   }
 
   /// Multiplies a vector's worth of tokens, from `lane` on.
   HWY_INLINE void scale_lanes(std::int64_t lane, Floats factors) const {
-    float* lanes = data() + lane;
+    float* lanes = data + lane;
     for (std::int64_t i = size; i > 0; --i, lanes += kTileStride)
       store(lanes, load(lanes) * factors);
   }
 
   std::int64_t size;
-  Scratch memory;
+  float* data;
 };
 
 struct KeyTile {
-  explicit KeyTile(const Attention& op) : keys(op), values(op) {}
+  static constexpr int kTiles = 2;
+
+  explicit KeyTile(TileMemory& memory) : keys(memory), values(memory) {}
 
   void read(const Attention& op, Tokens range, int head) {
     tokens = range;
@@ -107,18 +123,18 @@ struct KeyTile {
 /// [key, query]: a number for each pair of tokens in two tiles.
 class Scores {
  public:
-  Scores() : memory_(kTile * kTileStride) {}
+  explicit Scores(TileMemory& memory) : data_(memory.take()) {}
 
   Tokens keys() const { return keys_; }
-  float* of_key(std::int64_t key) const { return memory_.data() + key * kTileStride; }
+  float* of_key(std::int64_t key) const { return data_ + key * kTileStride; }
 
   /// Each pair's dot product.
   void compute(const HeadRows& of_keys, Tokens keys, const HeadColumns& of_queries,
                Tokens queries) {
     keys_ = keys;
     queries_ = queries;
-    multiply({keys.size(), queries.size(), of_keys.size, of_keys.data(), of_keys.stride, 1,
-              of_queries.data(), kTileStride, of_key(0), kTileStride});
+    multiply({keys.size(), queries.size(), of_keys.size, of_keys.data, of_keys.stride, 1,
+              of_queries.data, kTileStride, of_key(0), kTileStride});
   }
 
   /// Sets the scores of keys that come after their query to minus infinity.
@@ -129,18 +145,18 @@ class Scores {
 
   /// Adds to each query's sum the keys' rows, weighted by these numbers.
   void add_over_keys(const HeadRows& of_keys, const HeadColumns& sums) const {
-    multiply({sums.size, queries_.size(), keys_.size(), of_keys.data(), 1, of_keys.stride,
-              of_key(0), kTileStride, sums.data(), kTileStride, true});
+    multiply({sums.size, queries_.size(), keys_.size(), of_keys.data, 1, of_keys.stride, of_key(0),
+              kTileStride, sums.data, kTileStride, true});
   }
 
   /// Adds to each key's sum the queries' rows, weighted by these numbers.
   void add_over_queries(const HeadRows& of_queries, const HeadRows& sums) const {
-    multiply({keys_.size(), sums.size, queries_.size(), of_key(0), kTileStride, 1,
-              of_queries.data(), of_queries.stride, sums.data(), sums.stride, true});
+    multiply({keys_.size(), sums.size, queries_.size(), of_key(0), kTileStride, 1, of_queries.data,
+              of_queries.stride, sums.data, sums.stride, true});
   }
 
  private:
-  Scratch memory_;
+  float* data_;
   Tokens keys_, queries_;
 };
 

@@ -131,6 +131,17 @@ struct Submatrix {
   HWY_INLINE BasicRow<Void> row(std::int64_t index) const {
     return {data, dtype, first + index * stride, columns};
   }
+  /// Asks for the row a few after `index`, which may lie beyond this part. The processor's own
+  /// prefetcher does not follow short rows that are far apart.
+  HWY_INLINE void prefetch_after(std::int64_t index) const {
+    constexpr std::int64_t kRowsAhead = 6;
+    constexpr std::uintptr_t kLineBytes = 64;
+    const std::int64_t size = dtype == DType::fp32 ? 4 : 2;
+    const auto begin =
+        reinterpret_cast<std::uintptr_t>(data) + (first + (index + kRowsAhead) * stride) * size;
+    for (auto line = begin & -kLineBytes; line < begin + columns * size; line += kLineBytes)
+      __builtin_prefetch(reinterpret_cast<const void*>(line));  // NOLINT(performance-no-int-to-ptr)
+  }
   HWY_INLINE Submatrix row_range(std::int64_t begin, std::int64_t most) const {
     return {data, dtype, first + begin * stride, stride, std::min(most, rows - begin), columns};
   }
@@ -140,6 +151,7 @@ struct Submatrix {
 inline void widen(const Submatrix<const void> from, float* to, std::int64_t stride,
                   std::int64_t panel_stride = kPanelColumns) {
   for (std::int64_t index = 0; index < from.rows; ++index) {
+    from.prefetch_after(index);
     const InputRow row = from.row(index);
     float* panel = to + index * stride;
     for (std::int64_t column = 0; column < from.columns; column += kPanelColumns) {
@@ -155,6 +167,7 @@ inline void widen(const Submatrix<const void> from, float* to, std::int64_t stri
 inline void narrow(const float* from, std::int64_t stride, const Submatrix<void> to,
                    bool accumulate = false) {
   for (std::int64_t index = 0; index < to.rows; ++index, from += stride) {
+    to.prefetch_after(index);
     const OutputRow row = to.row(index);
     for (std::int64_t i = 0; i < to.columns; i += kLanes)
       row.store(i, accumulate ? load(from + i) + row.load(i) : load(from + i));

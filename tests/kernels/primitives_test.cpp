@@ -224,6 +224,11 @@ TEST_P(Primitive, MultipliesInEveryLayout) {
   }
 }
 
+TEST_P(Primitive, MultipliesDeepProductsOfSeveralTiles) {
+  check_matmul({3, 260, 4100, false, false, DType::bf16, DType::bf16, false});
+  check_matmul({200, 5, 6200, true, true, DType::fp16, DType::fp32, true});
+}
+
 INSTANTIATE_ON_EACH_DEVICE(Primitive);
 
 TEST(CpuDevices, RunKernelsAtTheSameTime) {
