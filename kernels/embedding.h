@@ -29,13 +29,14 @@ struct ScatterRows {
   void cuda(CudaStream& stream) const;
 };
 
-/// dtable[ids[i]] += dy[i], in the order of i. Ids out of range are passed over.
+/// dtable[ids[i]] += dy[i], in the order of i. The padding id and ids out of range are passed over.
 struct EmbeddingBackward {
   DType dtype;
   const void* dy;  // [count, width]
   const std::int32_t* ids;
   float* dtable;  // [table_rows, width]
   std::int64_t count, table_rows, width;
+  std::int32_t padding_id = -1;
 
   void cpu() const;
   void cuda(CudaStream& stream) const;

@@ -18,8 +18,9 @@ Tensor add(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
 /// The rows of table [count, width] that the int32 `ids` name. An id out of range is an error in a
-/// layer that runs on the host, and gives NaN on a device.
-Tensor embedding(const Tensor& table, const Tensor& ids);
+/// layer that runs on the host, and gives NaN on a device. As in PyTorch, the row `padding_id` gets
+/// no gradient.
+Tensor embedding(const Tensor& table, const Tensor& ids, std::int32_t padding_id = -1);
 
 /// RMSNorm over the last dimension.
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);

@@ -41,7 +41,7 @@ void EmbeddingBackward::cpu() const {
   constexpr std::int64_t kColumnsPerPiece = 256;
   parallel_for(width, kColumnsPerPiece, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = 0; i < count; ++i) {
-      if (!in_range(ids[i], table_rows)) continue;
+      if (!in_range(ids[i], table_rows) || ids[i] == padding_id) continue;
       float* sums = dtable + ids[i] * width + begin;
       const void* terms = element_at(dy, dtype, i * width + begin);
       Sum{DType::fp32, sums, terms, dtype, sums, end - begin}.cpu();

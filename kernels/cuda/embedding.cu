@@ -58,7 +58,8 @@ __global__ void embedding_backward(const EmbeddingBackward op, int buckets) {
       std::int64_t{blockIdx.x / buckets} * kStripWidth + threadIdx.x * kBackwardPackSize;
   for (std::int64_t first = 0; first < op.count; first += kWarpSize) {
     const std::int32_t id = first + lane < op.count ? op.ids[first + lane] : -1;
-    const bool is_ours = id >= 0 && id < op.table_rows && (id & (buckets - 1)) == bucket;
+    const bool is_ours =
+        id >= 0 && id < op.table_rows && id != op.padding_id && (id & (buckets - 1)) == bucket;
     for (unsigned ours = __ballot_sync(kAllLanes, is_ours); ours != 0; ours &= ours - 1) {
       const int next = __ffs(ours) - 1;
       add_pack(row_of<T>(op.dy, first + next, op.width),
