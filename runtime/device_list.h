@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "rondo/core/dtype.h"
 #include "rondo/core/stream.h"
 
 namespace rondo {
@@ -11,6 +12,8 @@ struct DeviceList {
   DeviceKind kind = DeviceKind::cpu;
   /// One may be listed twice, to be two workers.
   std::vector<int> indices;
+
+  DType default_dtype() const { return kind == DeviceKind::cuda ? DType::bf16 : DType::fp32; }
 };
 
 /// Reads RuntimeOptions::devices, and checks it against the machine.

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rondo/core/log.h"
+#include "rondo/core/module.h"
+#include "rondo/models/batch.h"
+
+namespace rondo {
+
+class LanguageModel;
+
+struct LoadOptions {
+  /// What the devices compute in. By default bf16 where there is a GPU, else fp32.
+  std::optional<DType> dtype;
+  /// Draws random weights from `seed`, and reads only the config.
+  bool from_scratch = false;
+  std::uint64_t seed = 0;
+  Log log;
+};
+
+/// A handle to a Qwen3, Qwen2 or Llama model in host memory. It takes the batches that `pack`
+/// makes.
+class CausalLm {
+ public:
+  /// The embedding, the blocks and the final norm, which returns a tensor [tokens, hidden size].
+  const Layers& layers() const;
+  /// The head fused with the next-token cross-entropy.
+  const std::shared_ptr<const Loss>& loss() const;
+  /// The head as a layer to follow `layers`, for when whole logits are wanted.
+  const std::shared_ptr<const Layer>& head() const;
+
+  /// Under transformers' names.
+  std::vector<NamedParameter> named_parameters() const;
+  std::vector<Parameter> parameters() const;
+
+  /// Writes a folder that transformers loads, after any update that is under way. Without a dtype,
+  /// the weights have the one that they were loaded from.
+  void save(const std::filesystem::path& folder, std::optional<DType> dtype = {}) const;
+
+ private:
+  friend CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options);
+  explicit CausalLm(std::shared_ptr<const LanguageModel> model) : model_(std::move(model)) {}
+
+  std::shared_ptr<const LanguageModel> model_;
+};
+
+/// Loads a Hugging Face folder, or a hub id such as "Qwen/Qwen3-0.6B".
+CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options = {});
+
+}  // namespace rondo

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "rondo/models/decoder.h"
+#include "rondo/models/model_files.h"
+#include "rondo/models/stored_weights.h"
+
+namespace rondo {
+
+/// A CausalLm's inside. Building it reads only the config and allocates no weights, so a run can be
+/// checked and planned before anything large is downloaded or loaded.
+class LanguageModel {
+ public:
+  LanguageModel(const std::filesystem::path& folder, DType dtype);
+
+  const DecoderConfig& config() const { return config_; }
+  const Decoder& decoder() const { return decoder_; }
+  std::int64_t parameter_count() const;
+
+  /// Checks the headers of `folder`'s weights against the model.
+  StoredWeights match_weights(const std::filesystem::path& folder) const;
+  void load(const StoredWeights& weights);
+  void initialize(std::uint64_t seed);
+
+  void add_stop_token(std::int32_t id) { files_.add_stop_token(id); }
+  /// Without a dtype, each tensor has the one that it was loaded from.
+  void save(const std::filesystem::path& folder, std::optional<DType> dtype) const;
+
+ private:
+  DecoderConfig config_;
+  Decoder decoder_;
+  DType dtype_;
+  ModelFiles files_;
+  std::vector<DType> source_dtypes_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "rondo/core/dtype.h"
+
+namespace rondo {
+
+/// All of a model folder but its weights: configs, tokenizer and chat template. They are held in
+/// memory, so that saving after a long run does not depend on the folder still being there.
+class ModelFiles {
+ public:
+  explicit ModelFiles(const std::filesystem::path& folder);
+
+  /// The dtype that the config claims, or fp32.
+  DType declared_dtype() const;
+  /// Makes generation stop at `id` too.
+  void add_stop_token(std::int32_t id);
+  /// Writes the config for weights of `dtype`, and the other files as they were.
+  void write(const std::filesystem::path& folder, DType dtype) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::map<std::string, std::string> contents_;
+};
+
+}  // namespace rondo
