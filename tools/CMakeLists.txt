@@ -1,3 +1,9 @@
 rondo_library(PUBLIC_HEADERS train/train_on.h train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
                       PRIVATE nlohmann_json::nlohmann_json)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(rondo ${cli_sources})
+target_link_libraries(rondo PRIVATE rondo_tools CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O1
+                            COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")

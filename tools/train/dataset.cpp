@@ -29,7 +29,7 @@ struct Tally {
 };
 
 bool has_labels(std::span<const std::int32_t> labels) {
-  return std::any_of(labels.begin() + 1, labels.end(), [](auto id) { return id != kNoLabel; });
+  return std::any_of(labels.begin() + 1, labels.end(), [](auto id) { return id != kIgnoredLabel; });
 }
 
 }  // namespace
@@ -88,7 +88,8 @@ class DatasetReader {
     DataSummary& summary = data_.summary_;
     ++summary.rows;
     summary.tokens += length;
-    summary.label_tokens += length - 1 - std::count(labels.begin() + 1, labels.end(), kNoLabel);
+    summary.label_tokens +=
+        length - 1 - std::count(labels.begin() + 1, labels.end(), kIgnoredLabel);
     summary.longest = std::max(summary.longest, length);
 
     longest_uncut_ = std::max(longest_uncut_, row.input_ids.size());

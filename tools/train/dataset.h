@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "rondo/core/log.h"
+#include "rondo/models/batch.h"
 #include "rondo/tools/train/train_on.h"
 
 namespace rondo {
@@ -23,13 +24,6 @@ struct DataOptions {
   std::time_t now = 0;
 };
 
-/// A view into a Dataset. Position i predicts labels[i + 1], so labels[0] never counts; nor
-/// does -100. The two spans have the same size, which is at least 1.
-struct Row {
-  std::span<const std::int32_t> input_ids;
-  std::span<const std::int32_t> labels;
-};
-
 struct DataSummary {
   std::int64_t rows = 0;
   /// After cutting, like `label_tokens`.
@@ -41,7 +35,7 @@ struct DataSummary {
   std::int64_t longest = 0;
 };
 
-/// Tokenised rows in file order.
+/// Tokenised rows in file order, each of at least one token.
 class Dataset {
  public:
   std::int64_t size() const { return summary_.rows; }

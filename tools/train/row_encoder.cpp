@@ -92,10 +92,11 @@ std::vector<std::int32_t> read_ids(const Json& row, std::string_view field,
     RONDO_CHECK(item.is_number_integer(), "`{}[{}]`: expected an integer, found {:.60}", field,
                 ids.size(), item.dump());
     const auto id = item.get<double>();  // which, unlike an integer type, cannot wrap round
-    RONDO_CHECK((id >= 0 && id < static_cast<double>(vocab_size)) || (are_labels && id == kNoLabel),
-                "`{}[{}]`: {} is out of range: expected {}a token id from 0 to {}. Was the data "
-                "tokenised for another model?",
-                field, ids.size(), item.dump(), are_labels ? "-100 or " : "", vocab_size - 1);
+    RONDO_CHECK(
+        (id >= 0 && id < static_cast<double>(vocab_size)) || (are_labels && id == kIgnoredLabel),
+        "`{}[{}]`: {} is out of range: expected {}a token id from 0 to {}. Was the data "
+        "tokenised for another model?",
+        field, ids.size(), item.dump(), are_labels ? "-100 or " : "", vocab_size - 1);
     ids.push_back(static_cast<std::int32_t>(id));
   }
   return ids;
@@ -207,7 +208,7 @@ EncodedRow RowEncoder::encode_conversation(const Json& row) const {
   if (options_.train_on == TrainOn::last && !chat.answers.empty()) {
     chat.answers = {chat.answers.back()};
   }
-  encoded.labels.assign(encoded.input_ids.size(), kNoLabel);
+  encoded.labels.assign(encoded.input_ids.size(), kIgnoredLabel);
   for (const auto& [begin, end] : chat.answers) {
     std::copy_n(encoded.input_ids.begin() + begin, end - begin, encoded.labels.begin() + begin);
   }

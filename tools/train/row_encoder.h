@@ -14,7 +14,6 @@
 namespace rondo {
 
 /// The label of a token that is not trained on.
-constexpr std::int32_t kNoLabel = -100;
 
 /// A whole row, before it is cut.
 struct EncodedRow {

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "rondo/tools/train/trainer.h"
+
+namespace rondo::cli {
+
+struct TokenizeOptions {
+  /// Only what decides the tokens is looked at.
+  JobOptions job;
+  std::optional<std::string> text;
+  std::filesystem::path text_file;
+  bool show = false;
+};
+
+// Each prints its result to standard output, and throws on failure.
+void run_train(TrainOptions options, bool json);
+void run_eval(const JobOptions& options, bool json);
+void run_tokenize(const TokenizeOptions& options);
+
+}  // namespace rondo::cli

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "rondo/tools/train/trainer.h"
+
+namespace rondo::cli {
+
+/// Messages and progress on standard error. A terminal gets one line that is redrawn; anything else
+/// gets a plain line now and then.
+class Console {
+ public:
+  Console();
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console() { keep_progress(); }
+
+  /// Valid while the console lives.
+  Log log();
+  void show_step(const StepReport& report);
+
+ private:
+  void print(std::string_view prefix, std::string_view message);
+  void show_progress(double fraction, const std::string& text, bool is_first, bool is_last);
+  void keep_progress();
+
+  bool is_terminal_;
+  bool has_progress_ = false;
+  std::string downloading_;
+  std::chrono::steady_clock::time_point last_shown_;
+};
+
+/// `text` with control characters other than line breaks and tabs spelt out, so that what a file
+/// holds cannot command the terminal.
+std::string printable(std::string_view text);
+
+/// Writes to standard output. Throws if that fails.
+void print_result(std::string_view text);
+
+}  // namespace rondo::cli

@@ -1,0 +1,255 @@
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cmath>
+#include <csignal>
+#include <cstdio>
+
+#include "rondo/core/check.h"
+#include "rondo/tools/cli/commands.h"
+#include "rondo/tools/cli/console.h"
+#include "rondo/tools/train/names.h"
+
+namespace rondo::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadInput = 2;
+
+// Each flag is read by a function of its own: CLI11's conversions take "010" for eight, "-1" for a
+// large unsigned number, and "" for nothing.
+template <class Number>
+Number read_number(const std::string& flag, std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  RONDO_CHECK(error == std::errc() && end == text.data() + text.size(), "{} is '{}': expected {}",
+              flag, text,
+              std::is_unsigned_v<Number>   ? "a whole number, 0 or more"
+              : std::is_integral_v<Number> ? "a whole number"
+                                           : "a number");
+  return number;
+}
+
+std::size_t read_size(const std::string& flag, const std::string& text) {
+  double amount = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  const std::string unit = CLI::detail::to_lower(end);
+  int power = unit.empty() || unit == "b" ? 0 : -1;
+  for (int i = 0; i < 4; ++i) {
+    const std::string letter(1, "kmgt"[i]);
+    if (unit == letter || unit == letter + "b" || unit == letter + "ib") power = i + 1;
+  }
+  const double bytes = std::ldexp(amount, 10 * power);
+  RONDO_CHECK(power >= 0 && bytes >= 1 && bytes < 0x1p46,
+              "{} is '{}': expected a size such as 512M or 8G", flag, text);
+  return static_cast<std::size_t>(bytes);
+}
+
+// A group of one command's flags.
+class Flags {
+ public:
+  Flags(CLI::App& command, std::string group) : command_(command), group_(std::move(group)) {}
+
+  CLI::Option* add(const std::string& flag, const std::string& kind, const std::string& help,
+                   const std::function<void(const std::string&)>& read) {
+    return command_.add_option_function<std::string>(flag, read, help)
+        ->type_name(kind)
+        ->group(group_)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  }
+
+  template <class Target>
+  CLI::Option* path(const std::string& flag, const std::string& kind, Target& target,
+                    const std::string& help) {
+    // Taking the last of several files would silently leave the others out.
+    return add(flag, kind, help,
+               [&target, flag](const std::string& text) {
+                 RONDO_CHECK(!text.empty(), "{} is empty", flag);
+                 target = text;
+               })
+        ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  }
+
+  template <class Number, class Target>
+  CLI::Option* number(const std::string& flag, Target& target, const std::string& help) {
+    return add(
+        flag, std::is_integral_v<Number> ? "N" : "X", help,
+        [&target, flag](const std::string& text) { target = read_number<Number>(flag, text); });
+  }
+
+  template <class Enum, std::size_t kCount, class Target>
+  void choice(const std::string& flag, const Name<Enum> (&names)[kCount], Target& target,
+              const std::string& help) {
+    std::string choices;
+    for (const auto& name : names)
+      choices += fmt::format("{}{}", choices.empty() ? "" : "|", name.first);
+    add(flag, choices, help, [&names, &target, flag, choices](const std::string& text) {
+      const auto* found =
+          std::find_if(names, names + kCount, [&](const auto& name) { return name.first == text; });
+      RONDO_CHECK(found != names + kCount, "{} is '{}': expected {}", flag, text, choices);
+      target = found->second;
+    });
+  }
+
+  // A choice among one.
+  void fixed(const std::string& flag, const std::string& only, const std::string& help) {
+    add(flag, only, help, [flag, only](const std::string& text) {
+      RONDO_CHECK(text == only, "{} is '{}': Rondo has only {}", flag, text, only);
+    });
+  }
+
+  CLI::Option* toggle(const std::string& flag, bool& target, const std::string& help) {
+    return command_.add_flag(flag, target, help)->group(group_);
+  }
+
+ private:
+  CLI::App& command_;
+  std::string group_;
+};
+
+// Returns --data.
+CLI::Option* add_data_flags(CLI::App& command, JobOptions& job) {
+  Flags flags(command, "Model and data");
+  flags.path("--model", "DIR|HUB_ID", job.model, "A Hugging Face folder, or a hub id")->required();
+  CLI::Option* data =
+      flags.path("--data", "FILE", job.data, "JSONL rows with messages, text or input_ids");
+  flags.choice("--train-on", kTrainOnNames, job.train_on,
+               "Which tokens of a conversation are labels [assistant]");
+  flags.number<std::int64_t>("--max-length", job.max_length,
+                             "Longer rows are cut [4096, or the model's limit]");
+  return data;
+}
+
+void add_thread_flag(Flags& flags, JobOptions& job) {
+  flags.number<std::uint16_t>("--threads", job.runtime.threads, "CPU threads [every processor]");
+}
+
+void add_device_flags(CLI::App& command, JobOptions& job) {
+  Flags flags(command, "Devices and batches");
+  flags.path("--devices", "LIST", job.runtime.devices,
+             "auto, cuda, cuda:0,1, cpu or cpu:0,1,2 [auto]");
+  flags.add("--device-memory", "SIZE", "Cap for each device, such as 8G",
+            [&job](const std::string& text) {
+              job.runtime.device_memory = read_size("--device-memory", text);
+            });
+  flags.choice("--dtype", kDTypeNames, job.dtype,
+               "What devices compute in [bf16 on a GPU, fp32 on the CPU]");
+  flags.number<std::int64_t>("--batch-size", job.batch_size, "Rows a step [16]");
+  flags.number<std::int64_t>("--micro-batch-tokens", job.micro_batch_tokens,
+                             "Pack micro-batches to this budget [4096, or --max-length if more]");
+  flags.number<int>("--micro-batches", job.micro_batches, "Split a step into this many instead");
+  add_thread_flag(flags, job);
+}
+
+void add_train_flags(CLI::App& command, TrainOptions& options) {
+  Flags run(command, "The run");
+  run.path("--out", "DIR", options.out, "The run's folder")->required();
+  run.toggle("--overwrite", options.overwrite, "Replace the run that is in it");
+  run.number<std::int64_t>("--steps", options.steps, "Steps to train for");
+  run.number<double>("--epochs", options.epochs, "Or passes over the data [1]");
+  run.toggle("!--no-shuffle", options.shuffle, "Take rows in file order");
+  run.number<std::uint64_t>("--seed", options.seed,
+                            "For the order of rows and for new weights [0]");
+  run.toggle("--from-scratch", options.from_scratch, "Start from random weights");
+  run.path("--eval-data", "FILE", options.eval_data, "Rows to evaluate before and after training");
+  run.choice("--save-dtype", kDTypeNames, options.save_dtype, "Of the saved model [the source's]");
+
+  Flags update(command, "The update");
+  update.fixed("--optimizer", "adamw", "AdamW with betas 0.9 and 0.999, and eps 1e-8");
+  update.fixed("--update", "exact", "Each step sees every update so far");
+  update.number<double>("--lr", options.lr, "Peak learning rate [2e-5; 6e-4 from scratch]");
+  update.choice("--schedule", kDecayNames, options.schedule, "How it decays [cosine]");
+  update.number<std::int64_t>("--warmup-steps", options.warmup_steps,
+                              "[3% of the steps; 0 if constant]");
+  update.number<double>("--weight-decay", options.weight_decay,
+                        "On matrices, not norms and biases [0.01]");
+  update.number<double>("--clip-norm", options.clip_norm, "Largest gradient norm, 0 for none [1]");
+}
+
+void add_tokenize_flags(CLI::App& command, TokenizeOptions& options) {
+  CLI::Option* data = add_data_flags(command, options.job);
+  Flags flags(command, "Options");
+  CLI::Option* text =
+      flags
+          .add("--text", "TEXT", "Tokenise this text alone, adding no special tokens",
+               [&options](const std::string& given) { options.text = given; })
+          ->excludes(data);
+  flags.path("--text-file", "FILE", options.text_file, "The same for a file's text")
+      ->excludes(data)
+      ->excludes(text);
+  flags.toggle("--show", options.show, "Print the rows' text, with the labels in colour")
+      ->needs(data);
+  add_thread_flag(flags, options.job);
+}
+
+// Flags that commands share, where one has no use for them.
+void add_idle_seed_flag(CLI::App& command, std::uint64_t& seed) {
+  Flags(command, "Options")
+      .number<std::uint64_t>("--seed", seed, "No effect: nothing here is random");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Rondo trains models far larger than GPU memory.", "rondo");
+  app.set_version_flag("--version", "rondo " RONDO_VERSION);
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(36);
+  bool json = false;
+  std::uint64_t unused_seed = 0;
+
+  TrainOptions training;
+  CLI::App& train = *app.add_subcommand("train", "Fine-tune a model, or train one from scratch");
+  train.footer("Example: rondo train --model Qwen/Qwen3-0.6B --data chats.jsonl --out run");
+  add_data_flags(train, training.job)->required();
+  add_train_flags(train, training);
+  add_device_flags(train, training.job);
+
+  JobOptions evaluation;
+  CLI::App& eval = *app.add_subcommand("eval", "Measure a model's loss on some rows");
+  eval.footer("Example: rondo eval --model run/model --data held_out.jsonl --json");
+  add_data_flags(eval, evaluation)->required();
+  add_device_flags(eval, evaluation);
+  add_idle_seed_flag(eval, unused_seed);
+
+  TokenizeOptions tokenizing;
+  CLI::App& tokenize = *app.add_subcommand("tokenize", "Print rows as they would be trained on");
+  tokenize.footer("Example: rondo tokenize --model Qwen/Qwen3-0.6B --data chats.jsonl --show");
+  add_tokenize_flags(tokenize, tokenizing);
+  add_idle_seed_flag(tokenize, unused_seed);
+
+  for (CLI::App* command : {&train, &eval})
+    command->add_flag("--json", json, "Print the result as one JSON object");
+  tokenize.add_flag("--json", json, "No effect: rows are JSON already");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    fail("{}. See --help.", error.what());
+  }
+  if (train.parsed()) {
+    run_train(training, json);
+  } else if (eval.parsed()) {
+    run_eval(evaluation, json);
+  } else if (tokenize.parsed()) {
+    run_tokenize(tokenizing);
+  } else {
+    std::fputs(app.help().c_str(), stderr);
+    return kBadInput;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace rondo::cli
+
+int main(int argc, char** argv) {
+  using namespace rondo;
+  // Passing a file-size limit then gives an error that names the file.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", cli::printable(error.what()).c_str());
+    return dynamic_cast<const InputError*>(&error) != nullptr ? cli::kBadInput : cli::kFailure;
+  }
+}

@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "rondo/core/check.h"
+#include "rondo/core/file.h"
+#include "rondo/core/parallel.h"
+#include "rondo/models/families.h"
+#include "rondo/models/hub/hub.h"
+#include "rondo/models/text/tokenizer.h"
+#include "rondo/tools/cli/commands.h"
+#include "rondo/tools/cli/console.h"
+#include "rondo/tools/train/job.h"
+
+namespace rondo::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Labels are green; under NO_COLOR they are in double brackets.
+std::string show_labels(const Row& row, const Tokenizer& tokenizer) {
+  const char* no_color = std::getenv("NO_COLOR");
+  const bool color = no_color == nullptr || *no_color == '\0';
+  const auto is_label = [&](std::size_t i) { return i > 0 && row.labels[i] != kIgnoredLabel; };
+  std::string shown;
+  for (std::size_t begin = 0, end = 0; begin < row.labels.size(); begin = end) {
+    while (end < row.labels.size() && is_label(end) == is_label(begin)) ++end;
+    const std::string text = printable(tokenizer.decode(row.input_ids.subspan(begin, end - begin)));
+    shown += !is_label(begin) ? text : color ? "\x1b[32m" + text + "\x1b[0m" : "[[" + text + "]]";
+  }
+  return shown + "\n\n";
+}
+
+// Tokenising needs only the tokenizer, so it also serves a model that Rondo cannot train.
+DataOptions data_options(const JobOptions& job, const fs::path& folder) {
+  RONDO_CHECK(job.max_length.value_or(2) >= 2, "--max-length must be at least 2");
+  const TokenLimits limits = read_token_limits(folder);
+  return {folder, limits.vocab_size,
+          job.max_length.value_or(default_max_length(limits.max_positions)), job.train_on,
+          std::time(nullptr)};
+}
+
+void tokenize_text(const TokenizeOptions& options, const fs::path& folder) {
+  const std::string text = options.text ? *options.text : read_file(options.text_file);
+  const Tokenizer tokenizer = Tokenizer::load(folder / "tokenizer.json");
+  try {
+    print_result(fmt::format("{{\"input_ids\":[{}]}}\n", fmt::join(tokenizer.encode(text), ",")));
+  } catch (const InputError& error) {
+    fail("{}: {}", options.text ? "--text" : options.text_file.string(), error.what());
+  }
+}
+
+}  // namespace
+
+void run_tokenize(const TokenizeOptions& options) {
+  RONDO_CHECK(options.text || !options.text_file.empty() || !options.job.data.empty(),
+              "give one of --data, --text and --text-file");
+  Console console;
+  ThreadPool threads(options.job.runtime.threads);
+  const ThreadPool::Scope scope(threads);
+  const fs::path folder = resolve_model(options.job.model, HubFiles::text, console.log());
+  if (options.job.data.empty()) return tokenize_text(options, folder);
+
+  const Dataset data =
+      read_dataset(options.job.data, data_options(options.job, folder), console.log());
+  std::optional<Tokenizer> tokenizer;
+  if (options.show) tokenizer = Tokenizer::load(folder / "tokenizer.json");
+  for (std::int64_t i = 0; i < data.size(); ++i) {
+    const Row row = data[i];
+    print_result(tokenizer
+                     ? show_labels(row, *tokenizer)
+                     : fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n",
+                                   fmt::join(row.input_ids, ","), fmt::join(row.labels, ",")));
+  }
+}
+
+}  // namespace rondo::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <utility>
+
+#include "rondo/core/dtype.h"
+#include "rondo/optim/schedule.h"
+#include "rondo/tools/train/train_on.h"
+
+// How options are spelt in flags and in a run's settings.
+
+namespace rondo {
+
+template <class Enum>
+using Name = std::pair<std::string_view, Enum>;
+
+constexpr Name<TrainOn> kTrainOnNames[] = {
+    {"assistant", TrainOn::assistant}, {"last", TrainOn::last}, {"all", TrainOn::all}};
+constexpr Name<Decay> kDecayNames[] = {
+    {"constant", Decay::constant}, {"cosine", Decay::cosine}, {"linear", Decay::linear}};
+constexpr Name<DType> kDTypeNames[] = {
+    {"bf16", DType::bf16}, {"fp16", DType::fp16}, {"fp32", DType::fp32}};
+
+template <class Enum, std::size_t kCount>
+constexpr std::string_view name_in(const Name<Enum> (&names)[kCount], Enum value) {
+  for (const auto& [name, named] : names) {
+    if (named == value) return name;
+  }
+  return {};
+}
+
+}  // namespace rondo

@@ -1,0 +1,77 @@
+#include "rondo/tools/train/run_folder.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "rondo/core/check.h"
+
+namespace rondo {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+
+// Checks again, as another run may have taken the folder while this one was loading.
+File create_metrics(const fs::path& path, bool overwrite) {
+  RunFolder::check(path, overwrite);
+  std::error_code error;
+  fs::create_directories(path, error);
+  RONDO_CHECK(!error, "{}: cannot create the folder: {}. Choose another --out.", path.string(),
+              error.message());
+  return File::create(path / "metrics.jsonl");
+}
+
+}  // namespace
+
+void RunFolder::check(const fs::path& path, bool overwrite) {
+  RONDO_CHECK(!path.empty(), "--out is missing");
+  std::error_code unreadable;
+  fs::path nearest = fs::absolute(path);
+  while (!fs::exists(nearest, unreadable)) nearest = nearest.parent_path();
+  RONDO_CHECK(fs::is_directory(nearest), "{} is a file. Give --out a folder.", nearest.string());
+  RONDO_CHECK(::access(nearest.c_str(), W_OK | X_OK) == 0,
+              "{} cannot be written to. Choose another --out.", nearest.string());
+  RONDO_CHECK(overwrite || !fs::exists(path) || fs::is_empty(path),
+              "{} already exists and is not empty. Choose another --out, or add --overwrite to "
+              "replace the run in it.",
+              path.string());
+}
+
+RunFolder::RunFolder(const fs::path& path, bool overwrite, const Json& settings)
+    : path_(path), metrics_(create_metrics(path, overwrite)) {
+  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
+  // A path need not be UTF-8.
+  write_file(path / "run.json", run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
+void RunFolder::record_step(const StepReport& report) {
+  Json line = {{"step", report.step},           {"loss", report.loss},
+               {"grad_norm", report.grad_norm}, {"lr", report.lr},
+               {"tokens", report.tokens},       {"tokens_per_second", report.tokens_per_second}};
+  if (report.skipped) line["skipped"] = true;
+  metrics_.write(line.dump() + '\n');
+}
+
+void RunFolder::record_evaluation(std::int64_t step, double loss) {
+  metrics_.write(Json{{"step", step}, {"eval_loss", loss}}.dump() + '\n');
+}
+
+fs::path RunFolder::save(const LanguageModel& model, std::optional<DType> dtype) {
+  fs::path target = path_ / "model";
+  const fs::path partial = path_ / "model.partial";
+  fs::remove_all(partial);
+  model.save(partial, dtype);
+  // Swapping fails if there is no older model, or if the file system cannot do it.
+  if (::renameat2(AT_FDCWD, partial.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) {
+    fs::remove_all(partial);
+  } else {
+    fs::remove_all(target);
+    fs::rename(partial, target);
+  }
+  return target;
+}
+
+}  // namespace rondo

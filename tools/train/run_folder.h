@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "rondo/core/file.h"
+#include "rondo/core/json.h"
+#include "rondo/models/language_model.h"
+#include "rondo/tools/train/trainer.h"
+
+namespace rondo {
+
+/// What a run writes: run.json, metrics.jsonl and model/. docs/cli.md describes them.
+class RunFolder {
+ public:
+  /// Throws unless a run may write there. Changes nothing.
+  static void check(const std::filesystem::path& path, bool overwrite);
+
+  /// Creates the folder, and records the run's settings.
+  RunFolder(const std::filesystem::path& path, bool overwrite, const Json& settings);
+
+  void record_step(const StepReport& report);
+  void record_evaluation(std::int64_t step, double loss);
+  /// model/ is either absent or complete: an older one goes only once the new one is on the disk.
+  std::filesystem::path save(const LanguageModel& model, std::optional<DType> dtype);
+
+ private:
+  std::filesystem::path path_;
+  File metrics_;
+};
+
+}  // namespace rondo

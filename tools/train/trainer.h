@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "rondo/core/log.h"
+#include "rondo/optim/schedule.h"
+#include "rondo/runtime/runtime.h"
+#include "rondo/tools/train/train_on.h"
+
+// What `rondo train` and `rondo eval` do. Each option is the flag of the same name, and messages
+// call it that. An option that is left empty gets the default that docs/cli.md gives.
+
+namespace rondo {
+
+/// What training and evaluation share.
+struct JobOptions {
+  /// A Hugging Face folder, or a hub id.
+  std::string model;
+  std::filesystem::path data;
+  TrainOn train_on = TrainOn::assistant;
+  std::optional<std::int64_t> max_length;
+  std::int64_t batch_size = 16;
+  /// At most one of these two.
+  std::optional<std::int64_t> micro_batch_tokens;
+  std::optional<int> micro_batches;
+  std::optional<DType> dtype;
+  RuntimeOptions runtime;
+};
+
+struct StepReport {
+  /// From 1.
+  std::int64_t step = 0;
+  std::int64_t total_steps = 0;
+  double loss = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  double lr = 0;
+  std::int64_t tokens = 0;
+  double tokens_per_second = 0;
+  /// An estimate, from the rate so far.
+  double seconds_left = 0;
+  /// The gradient was not finite, so it was not applied.
+  bool skipped = false;
+};
+
+struct TrainOptions {
+  JobOptions job;
+  /// The run's folder. It must be new or empty, unless `overwrite` is set.
+  std::filesystem::path out;
+  bool overwrite = false;
+  /// At most one of these two.
+  std::optional<std::int64_t> steps;
+  std::optional<double> epochs;
+  std::optional<double> lr;
+  Decay schedule = Decay::cosine;
+  std::optional<std::int64_t> warmup_steps;
+  /// On parameters of two or more dimensions.
+  double weight_decay = 0.01;
+  /// 0 means no clipping.
+  double clip_norm = 1;
+  bool shuffle = true;
+  std::uint64_t seed = 0;
+  bool from_scratch = false;
+  /// Evaluated before the first step and after the last.
+  std::filesystem::path eval_data;
+  std::optional<DType> save_dtype;
+  /// Called after each step, on the caller's thread.
+  std::function<void(const StepReport&)> on_step;
+};
+
+struct TrainResult {
+  std::int64_t steps = 0;
+  std::int64_t tokens = 0;
+  /// Of the last step.
+  double loss = 0;
+  std::optional<double> initial_eval_loss;
+  std::optional<double> eval_loss;
+  /// The folder that transformers loads.
+  std::filesystem::path model;
+};
+
+struct EvalResult {
+  /// The mean over the label tokens.
+  double loss = 0;
+  std::int64_t tokens = 0;
+  std::int64_t label_tokens = 0;
+};
+
+/// Everything that can be checked is checked before the run's folder is touched.
+TrainResult train(const TrainOptions& options, const Log& log = {});
+
+EvalResult evaluate(const JobOptions& options, const Log& log = {});
+
+}  // namespace rondo
