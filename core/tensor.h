@@ -32,7 +32,7 @@ class Tensor {
   static Tensor zeros(Shape shape, DType dtype);
   /// Copies `values` to host memory. Without a shape, the result has one dimension.
   template <class T>
-  static Tensor from(const std::vector<T>& values, Shape shape) {
+  static Tensor from(const std::vector<T>& values, Shape shape) {  // NOLINT(performance-*): moved
     return from_bytes(std::as_bytes(std::span(values)), std::move(shape), dtype_of<T>());
   }
   template <class T>
