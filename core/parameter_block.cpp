@@ -46,7 +46,7 @@ void lay_out(const Modules& modules, DType dtype) {
   struct Use {
     std::vector<std::size_t> modules;
     bool trainable = false;
-    auto operator<=>(const Use&) const = default;
+    auto operator<=>(const Use&) const = default;  // NOLINT(modernize-use-nullptr): generated
   };
   std::vector<Placement*> order;
   std::unordered_map<Placement*, Use> uses;
