@@ -4,15 +4,6 @@
 #include "rondo/runtime/scheduler.h"
 
 namespace rondo {
-namespace {
-
-double add_losses(const MicroBatches& losses) {
-  double sum = 0;
-  for (const Value& loss : losses) sum += loss.tensor().elements<float>()[0];
-  return sum;
-}
-
-}  // namespace
 
 Pipeline::Pipeline(const Runtime& runtime, Layers layers)
     : scheduler_(std::make_unique<Scheduler>(workers_of(runtime), std::move(layers))) {}

@@ -25,7 +25,7 @@ struct StepOptions {
 struct StepResult {
   /// Before clipping.
   double grad_norm = 0;
-  /// The gradient was not finite, so the weights and the optimizer are as they were.
+  /// The loss or the gradient was not finite, so the weights and the optimizer are as they were.
   bool skipped = false;
 };
 

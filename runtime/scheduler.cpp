@@ -64,7 +64,7 @@ std::vector<std::shared_ptr<ParameterBlock>> trained_blocks(const LayerList& lay
 // soon as they are written, or known to stay as they are.
 struct UpdateTask {
   std::vector<std::shared_ptr<ParameterBlock>> blocks;
-  std::shared_future<double> norm;
+  std::shared_future<StepResult> verdict;
   std::shared_ptr<Update> update;
   double clip_norm = 0;
   std::vector<std::promise<void>> updated;
@@ -74,7 +74,7 @@ struct UpdateTask {
   void run() {
     std::size_t released = 0;
     try {
-      const StepResult outcome{norm.get(), !std::isfinite(norm.get())};
+      const StepResult outcome = verdict.get();
       // As torch.nn.utils.clip_grad_norm_.
       const double scale =
           clip_norm > 0 ? std::min(1.0, clip_norm / (outcome.grad_norm + 1e-6)) : 1.0;
@@ -93,6 +93,12 @@ struct UpdateTask {
 };
 
 }  // namespace
+
+double add_losses(const MicroBatches& losses) {
+  double sum = 0;
+  for (const Value& loss : losses) sum += loss.tensor().elements<float>()[0];
+  return sum;
+}
 
 Scheduler::Scheduler(std::shared_ptr<Workers> workers, Layers layers)
     : workers_(std::move(workers)), layers_(std::move(layers)) {
@@ -145,23 +151,23 @@ void Scheduler::start(const CallRequest& request,
       call->put(Call::Cargo::labels, 0, index, stage_in_pool(request.labels[index], pool));
   }
 
-  const auto norm = std::make_shared<std::promise<double>>();
+  const auto verdict = std::make_shared<std::promise<StepResult>>();
   const auto done = std::make_shared<std::promise<void>>();
-  if (trains) pending_ = {trained_blocks(call->layers()), norm->get_future()};
+  if (trains) pending_ = {trained_blocks(call->layers()), verdict->get_future()};
   in_flight_.push_back(done->get_future());
-  workers_->start(call, [call, norm, done, &pool, on_outputs = std::move(on_outputs),
+  workers_->start(call, [call, trains, verdict, done, &pool, on_outputs = std::move(on_outputs),
                          on_error = std::move(on_error)] {
     try {
       call->wait();
-      const double gradient_norm = combine_gradient_shares(*call);
+      const double norm = combine_gradient_shares(*call);
       const MicroBatches outputs = take_outputs(*call);
       pool.reclaim();
       on_outputs(outputs);
-      norm->set_value(gradient_norm);
+      verdict->set_value({norm, trains && !std::isfinite(norm + add_losses(outputs))});
       done->set_value();
     } catch (...) {
       on_error(std::current_exception());
-      norm->set_exception(std::current_exception());
+      verdict->set_exception(std::current_exception());
       done->set_exception(std::current_exception());
     }
   });
@@ -171,7 +177,7 @@ std::shared_future<StepResult> Scheduler::step(Optimizer& optimizer, const StepO
   RONDO_CHECK(pending_, "step needs gradients. Call forward_backward first.");
   RONDO_CHECK(options.clip_norm >= 0, "clip_norm must be 0 or more, not {}", options.clip_norm);
   const auto task = std::make_shared<UpdateTask>(
-      UpdateTask{pending_->blocks, pending_->norm, next_update(optimizer), options.clip_norm});
+      UpdateTask{pending_->blocks, pending_->verdict, next_update(optimizer), options.clip_norm});
   pending_.reset();
   ++steps_;
   for (const auto& block : task->blocks)

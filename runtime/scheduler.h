@@ -19,6 +19,9 @@ struct CallRequest {
   bool with_gradients = false;
 };
 
+/// The total of a call's outputs, if it has a loss.
+double add_losses(const MicroBatches& losses);
+
 /// A Pipeline's inside: turns requests into calls and updates for the workers.
 class Scheduler {
  public:
@@ -50,7 +53,7 @@ class Scheduler {
   /// What `forward_backward` leaves for `step`.
   struct PendingGradient {
     std::vector<std::shared_ptr<ParameterBlock>> blocks;  // in the order of their first use
-    std::shared_future<double> norm;
+    std::shared_future<StepResult> verdict;
   };
 
   Footprint plan(const LayerList& layers, const CallRequest& request);

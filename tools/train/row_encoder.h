@@ -13,8 +13,6 @@
 
 namespace rondo {
 
-/// The label of a token that is not trained on.
-
 /// A whole row, before it is cut.
 struct EncodedRow {
   std::vector<std::int32_t> input_ids;

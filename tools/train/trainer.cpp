@@ -164,7 +164,7 @@ class Loop {
     folder_.record_step(report);
     job_.warn_if_unpinned();
     if (report.skipped)
-      say(log_.warning, "step {} has a gradient that is not finite, and was not applied",
+      say(log_.warning, "step {} has a loss or gradient that is not finite, and was not applied",
           report.step);
     if (options_.on_step) options_.on_step(report);
   }

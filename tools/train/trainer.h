@@ -43,7 +43,7 @@ struct StepReport {
   double tokens_per_second = 0;
   /// An estimate, from the rate so far.
   double seconds_left = 0;
-  /// The gradient was not finite, so it was not applied.
+  /// The loss or the gradient was not finite, so the step was not applied.
   bool skipped = false;
 };
 
