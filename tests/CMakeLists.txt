@@ -14,9 +14,6 @@ target_link_libraries(rondo_test_support PUBLIC rondo_core fmt::fmt nlohmann_jso
 # "cuda" in their name are left to tools/test, which finds them a GPU or the simulator.
 function(rondo_test folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(NOT sources)
-    return()
-  endif()
   string(REPLACE "/" "_" name test_${folder})
   add_executable(${name} ${sources})
   target_link_libraries(${name} PRIVATE rondo_test_support ${ARGN})
@@ -38,6 +35,7 @@ rondo_test(optim rondo_optim hwy::hwy)
 rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
 rondo_test(tools rondo_tools)
+add_dependencies(test_tools rondo)
 
 get_property(public_headers GLOBAL PROPERTY RONDO_PUBLIC_HEADERS)
 list(JOIN public_headers "," public_headers)

@@ -1,0 +1,226 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "rondo/models/causal_lm.h"
+#include "rondo/models/families.h"
+#include "rondo/models/language_model.h"
+#include "rondo/models/rope.h"
+#include "rondo/tests/support/devices.h"
+#include "rondo/tests/support/model_copy.h"
+
+namespace rondo::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::HasSubstr;
+
+DecoderConfig read_config(const Json& config) {
+  const TempDir folder;
+  write_file(folder / "config.json", config.dump());
+  return read_decoder_config(folder.path());
+}
+
+std::string load_error(const ModelCopy& model) {
+  return error_of([&] { load_causal_lm(model.path()); });
+}
+
+void expect_same_weights(const fs::path& actual, const fs::path& expected, DType dtype) {
+  const ModelCopy::Tensors wanted = read_tensors(expected);
+  const ModelCopy::Tensors found = read_tensors(actual);
+  ASSERT_EQ(found.size(), wanted.size());
+  for (const auto& [name, tensor] : wanted) {
+    EXPECT_EQ(found.at(name).dtype(), dtype);
+    EXPECT_EQ(found.at(name).shape(), tensor.shape());
+    EXPECT_TRUE(floats_of(found.at(name)) == floats_of(tensor)) << name;
+  }
+}
+
+TEST(Rope, HasTransformersFrequenciesInEitherSpelling) {
+  const Json cases = parse_json(read_file(fixtures_dir() / "rope.json"), "rope.json");
+  ASSERT_GT(cases.size(), 10U);
+  for (const Json& entry : cases) {
+    SCOPED_TRACE(entry["name"].get<std::string>());
+    const DecoderConfig config = read_config(entry["config"]);
+    EXPECT_THAT(
+        config.inverse_frequencies,
+        testing::Pointwise(testing::FloatEq(), entry["inv_freq"].get<std::vector<float>>()));
+    EXPECT_FLOAT_EQ(config.rope_scale, entry["attention_scaling"].get<float>());
+
+    Json respelt = entry["config"];
+    spell_rope_portably(respelt);
+    EXPECT_FALSE(respelt.contains("rope_parameters"));
+    EXPECT_TRUE(respelt["rope_theta"].is_number());
+    EXPECT_EQ(read_config(respelt).inverse_frequencies, config.inverse_frequencies);
+    EXPECT_EQ(read_config(respelt).rope_scale, config.rope_scale);
+  }
+}
+
+TEST(Config, GivesTheParameterCountsOfRealModelsWithoutAllocating) {
+  const fs::path configs = shared_dir() / "reference/configs";
+  SKIP_WITHOUT(configs);
+  const Json counts = read_json_object(configs / "counts.json");
+  for (const char* name :
+       {"Qwen3-0.6B", "Qwen3-32B", "Qwen2.5-0.5B", "Llama-3.2-1B", "Llama-3.1-8B"}) {
+    EXPECT_EQ(LanguageModel(configs / name, DType::bf16).parameter_count(),
+              counts.at(name).at("parameters"))
+        << name;
+  }
+}
+
+TEST(Config, RefusesByNameWhatItDoesNotImplement) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"model_type": "mamba"})", "mamba"},
+      {R"({"model_type": null})", "model_type is missing"},
+      {R"({"architectures": ["Qwen3ForSequenceClassification"]})",
+       "Qwen3ForSequenceClassification"},
+      {R"({"hidden_act": "gelu"})", "hidden_act"},
+      {R"({"attention_dropout": 0.1})", "attention_dropout"},
+      {R"({"layer_types": ["full_attention", "sliding_attention"]})", "sliding_attention"},
+      {R"({"layer_types": null, "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1})",
+       "use_sliding_window"},
+      {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config"},
+      {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+      {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})",
+       "rope_parameters.partial_rotary_factor"},
+      {R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope"},
+      {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
+      {R"({"rope_scaling": {"type": "linear"}})", "rope_scaling.factor is missing"},
+      {R"({"is_causal": false})", "is_causal"},
+      {R"({"hidden_size": -64})", "hidden_size is -64"},
+      {R"({"hidden_size": "64"})", "hidden_size"},
+      {R"({"num_hidden_layers": 1000000000})", "num_hidden_layers"},
+      {R"({"num_key_value_heads": 7})", "num_key_value_heads"},
+      {R"({"head_dim": 63})", "head_dim"},
+      {R"({"head_dim": 512})", "head_dim"},
+      {R"({"pad_token_id": 100000})", "pad_token_id"},
+      {R"({"tie_word_embeddings": "yes"})", "tie_word_embeddings"}};
+  for (const auto& [patch, cause] : cases) {
+    const ModelCopy model("qwen3_yarn");
+    model.patch_config(Json::parse(patch));
+    EXPECT_THAT(load_error(model), AllOf(HasSubstr("config.json"), HasSubstr(cause)));
+  }
+}
+
+TEST(Config, AcceptsAWindowThatNoBlockUses) {
+  for (const char* patch :
+       {R"({"use_sliding_window": false, "sliding_window": 8, "max_window_layers": 0})",
+        R"({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 28})"}) {
+    const ModelCopy model("qwen2_linear");
+    model.patch_config({{"layer_types", nullptr}});
+    model.patch_config(Json::parse(patch));
+    EXPECT_NO_THROW(read_decoder_config(model.path())) << patch;
+  }
+}
+
+TEST(Weights, MustBeExactlyTheModels) {
+  const std::string norm = "model.layers.1.input_layernorm.weight";
+  const auto error_after = [](const char* name,
+                              const std::function<void(ModelCopy::Tensors&)>& change) {
+    const ModelCopy model(name);
+    model.change_weights(change);
+    return load_error(model);
+  };
+  EXPECT_THAT(error_after("qwen3_yarn", [&](auto& all) { all.erase(norm); }),
+              HasSubstr("lack " + norm));
+  EXPECT_THAT(error_after("qwen2_linear", [](auto& all) { all.erase("lm_head.weight"); }),
+              HasSubstr("lack lm_head.weight"));
+  EXPECT_THAT(error_after("qwen3_yarn", [&](auto& all) { all["score.weight"] = all[norm]; }),
+              HasSubstr("no use for score.weight"));
+  EXPECT_THAT(
+      error_after("qwen3_yarn", [&](auto& all) { all[norm] = Tensor::zeros({3}, DType::bf16); }),
+      AllOf(HasSubstr(norm), HasSubstr("[3]")));
+  EXPECT_THAT(
+      error_after("qwen3_yarn",
+                  [&](auto& all) { all[norm] = Tensor::zeros(all[norm].shape(), DType::int8); }),
+      HasSubstr("int8"));
+  EXPECT_THAT(error_after("qwen3_yarn",
+                          [](auto& all) {
+                            all["lm_head.weight"] = Tensor::zeros(
+                                all["model.embed_tokens.weight"].shape(), DType::bf16);
+                          }),
+              HasSubstr("tie_word_embeddings"));
+}
+
+TEST(Weights, MayHoldATiedHeadUnderEitherNameOrBoth) {
+  for (const bool keep_embedding : {true, false}) {
+    const ModelCopy model("qwen3_yarn");
+    model.change_weights([&](ModelCopy::Tensors& all) {
+      all["lm_head.weight"] = all["model.embed_tokens.weight"];
+      all["model.layers.0.self_attn.rotary_emb.inv_freq"] = Tensor::zeros({32}, DType::fp32);
+      if (!keep_embedding) all.erase("model.embed_tokens.weight");
+    });
+    const TempDir out;
+    load_causal_lm(model.path()).save(out.path());
+    expect_same_weights(out.path(), fixtures_dir() / "models/qwen3_yarn", DType::bf16);
+  }
+}
+
+TEST(Saving, KeepsTheWeightsTheirDtypeAndTheTokenizerEvenIfTheSourceIsGone) {
+  const fs::path source = fixtures_dir() / "models/llama_bias";
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const CausalLm model = load_causal_lm(ModelCopy("llama_bias").path(), {.dtype = dtype});
+    const ModelCopy out("qwen3_yarn");  // an older export of another model
+    model.save(out.path());
+    expect_same_weights(out.path(), source, DType::bf16);
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}) {
+      EXPECT_EQ(read_file(out.path() / name), read_file(source / name));
+    }
+    model.save(out.path(), DType::fp32);
+    expect_same_weights(out.path(), source, DType::fp32);
+    const Json config = read_json_object(out.path() / "config.json");
+    EXPECT_EQ(config["dtype"], "float32");
+    EXPECT_EQ(config["torch_dtype"], "float32");
+  }
+}
+
+TEST(Saving, KeepsEveryBitOfFp32WeightsThatAreComputedInBf16) {
+  const TempDir first;
+  const TempDir second;
+  load_causal_lm(fixtures_dir() / "models/qwen2_linear",
+                 {.dtype = DType::fp32, .from_scratch = true})
+      .save(first.path(), DType::fp32);
+  load_causal_lm(first.path(), {.dtype = DType::bf16}).save(second.path());
+  expect_same_weights(second.path(), first.path(), DType::fp32);
+}
+
+TEST(Saving, AddsAStopTokenOnce) {
+  const ModelCopy source("qwen3_yarn");
+  source.patch_config({{"eos_token_id", 5}});
+  fs::remove(source.path() / "generation_config.json");
+  LanguageModel model(source.path(), DType::fp32);
+  model.initialize(0);
+  for (const std::int32_t id : {9, 5, 9}) model.add_stop_token(id);
+  const TempDir out;
+  model.save(out.path(), {});
+  EXPECT_EQ(read_json_object(out / "generation_config.json")["eos_token_id"], Json({5, 9}));
+}
+
+TEST(FromScratch, DrawsWeightsAsTransformersDoes) {
+  const ModelCopy source("llama_bias");
+  source.patch_config({{"initializer_range", 0.05}});
+  const auto draw = [&](std::uint64_t seed) {
+    return load_causal_lm(source.path(),
+                          {.dtype = DType::fp32, .from_scratch = true, .seed = seed});
+  };
+  for (const auto& [name, parameter] : draw(1).named_parameters()) {
+    const std::vector<float> values = floats_of(parameter.read());
+    if (parameter.shape().size() == 1) {
+      EXPECT_THAT(values, testing::Each(name.ends_with("bias") ? 0.0F : 1.0F)) << name;
+      continue;
+    }
+    double sum_of_squares = 0;
+    for (const float value : values) sum_of_squares += value * value;
+    EXPECT_NEAR(std::sqrt(sum_of_squares / static_cast<double>(values.size())), 0.05, 0.005)
+        << name;
+  }
+  const auto first = [&](std::uint64_t seed) {
+    return floats_of(draw(seed).parameters()[1].read());
+  };
+  EXPECT_TRUE(first(1) == first(1));
+  EXPECT_FALSE(first(1) == first(2));
+}
+
+}  // namespace
+}  // namespace rondo::test

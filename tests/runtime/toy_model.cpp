@@ -1,0 +1,111 @@
+#include "rondo/tests/runtime/toy_model.h"
+
+#include <algorithm>
+
+#include "rondo/kernels/ops.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr std::int64_t kVocabulary = 53;
+constexpr std::int64_t kWidth = 24;
+constexpr std::int64_t kInner = 36;
+constexpr Initializer kRandom{.stddev = 0.2F};
+
+class ToyEmbedding final : public Layer {
+ public:
+  explicit ToyEmbedding(bool on_host) : on_host_(on_host) {}
+
+  bool runs_on_host() const override { return on_host_; }
+  Value forward(const Value& ids) const override {
+    const Tensor x = embedding(table, ids.tensor(), 7);
+    return Value::Map{{"x", x}, {"extras", Value::List{x, ids, Tensor(), 2.5}}};
+  }
+
+  const Parameter table = add_parameter("table", {kVocabulary, kWidth}, kRandom);
+
+ private:
+  bool on_host_;
+};
+
+class ToyBlock final : public Layer {
+ public:
+  Value forward(const Value& input) const override {
+    const Tensor& x = input["x"].tensor();
+    const Tensor inner = swiglu(linear(rms_norm(x, norm_, 1e-5F), gate_up_));
+    return input.with("x", add(x, linear(inner, down_, bias_)));
+  }
+
+ private:
+  Parameter gate_up_ =
+      add_fused_parameter({{"gate", {kInner, kWidth}}, {"up", {kInner, kWidth}}}, kRandom);
+  Parameter norm_ = add_parameter("norm", {kWidth}, {.mean = 1, .stddev = 0.1F});
+  Parameter down_ = add_parameter("down", {kWidth, kInner}, kRandom);
+  Parameter bias_ = add_parameter("bias", {kWidth}, kRandom);
+};
+
+class ToyLoss final : public Loss {
+ public:
+  explicit ToyLoss(const Parameter& tied)
+      : head_(tied.defined() ? share_parameter("head", tied)
+                             : add_parameter("head", {kVocabulary, kWidth}, kRandom)) {}
+
+  Tensor forward(const Value& output, const Value& labels) const override {
+    const Tensor x = add(output["x"].tensor(), output["extras"].list()[0].tensor());
+    return linear_cross_entropy(x, head_, labels.list()[0].tensor(), labels.list()[1].tensor(),
+                                {.scale = 0.05F, .is_final = true});
+  }
+
+ private:
+  Parameter head_;
+};
+
+}  // namespace
+
+ToyModel::ToyModel(const ToyOptions& options) {
+  const auto first = std::make_shared<ToyEmbedding>(options.embedding_on_host);
+  layers.push_back(first);
+  for (int i = 0; i < options.blocks; ++i) layers.push_back(std::make_shared<ToyBlock>());
+  if (options.repeated_block) layers.back() = layers[1];
+  loss = std::make_shared<ToyLoss>(options.tied_head ? first->table : Parameter());
+
+  const Modules all = modules();
+  for (int i = 0; i < std::ssize(all); ++i) {
+    for (const NamedParameter& named : all[i]->named_parameters()) {
+      if (i < options.frozen_layers || (options.frozen_gates && named.name == "gate")) {
+        named.parameter.set_trainable(false);
+      }
+      if (std::find(parameters.begin(), parameters.end(), named.parameter) == parameters.end()) {
+        parameters.push_back(named.parameter);
+      }
+    }
+  }
+  initialize(all, options.dtype, 1);
+}
+
+Modules ToyModel::modules() const {
+  Modules all(layers.begin(), layers.end());
+  all.push_back(loss);
+  return all;
+}
+
+ToyBatch ToyModel::draw_batch(std::mt19937& random, int micro_batches) {
+  ToyBatch batch;
+  for (int i = 0; i < micro_batches; ++i) {
+    std::vector<std::int32_t> ids(1 + random() % 40);
+    std::vector<std::int32_t> rows;
+    std::vector<std::int32_t> targets;
+    const bool has_labels = i == 0 || random() % 5 != 0;
+    for (std::int32_t row = 0; row < std::ssize(ids); ++row) {
+      ids[row] = static_cast<std::int32_t>(random() % kVocabulary);
+      if (!has_labels || (row > 0 && random() % 4 == 0)) continue;
+      rows.push_back(row);
+      targets.push_back(static_cast<std::int32_t>(random() % kVocabulary));
+    }
+    batch.inputs.emplace_back(Tensor::from(ids));
+    batch.labels.emplace_back(Value::List{Tensor::from(rows), Tensor::from(targets)});
+  }
+  return batch;
+}
+
+}  // namespace rondo::test

@@ -1,0 +1,114 @@
+// The `rondo` program on simulated GPUs, which tools/test finds and names in RONDO_CUDASIM.
+
+#include <cstdlib>
+
+#include "rondo/core/file.h"
+#include "rondo/tests/support/model_copy.h"
+#include "rondo/tests/tools/command.h"
+
+namespace rondo::test {
+namespace {
+
+class Simulated : public testing::Test {
+ protected:
+  void SetUp() override {
+    const char* simulator = std::getenv("RONDO_CUDASIM");
+    if (simulator == nullptr) {
+      ASSERT_EQ(std::getenv("RONDO_REQUIRE_CUDA"), nullptr) << "the simulator is required";
+      GTEST_SKIP() << "RONDO_CUDASIM does not name the simulator";
+    }
+    simulator_ = simulator;
+  }
+
+  void train(const Arguments& machine, const Arguments& flags) const {
+    const Outcome outcome = run_rondo(
+        Arguments{"train", "--model", model_.path(), "--data", model_.path() / "train.jsonl",
+                  "--out", out_.path(), "--overwrite", "--lr", "1e-3", "--save-dtype", "fp32"} +
+            flags,
+        Arguments{simulator_} + machine);
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    ASSERT_NE(outcome.err.find("cudasim"), std::string::npos) << "the run did not choose the GPU";
+  }
+
+  std::string simulator_;
+  ModelCopy model_{"qwen3_yarn"};
+  TempDir out_;
+};
+
+TEST_F(Simulated, GivesTheSameBitsOnOneGpuOrThreeInAnyOrder) {
+  for (const char* dtype : {"bf16", "fp32"}) {
+    const Arguments run = {"--dtype",      dtype, "--steps",         "3",
+                           "--batch-size", "4",   "--micro-batches", "4"};
+    train({"--gpus", "1"}, run);
+    const std::string expected = bits_of_run(out_.path());
+    const Arguments tight = {"--device-memory", "1M"};
+    const std::pair<Arguments, Arguments> others[] = {
+        {{"--gpus", "1", "--seed", "1"}, tight},
+        {{"--gpus", "3", "--seed", "2"}, {}},
+        {{"--gpus", "3", "--seed", "3"}, tight},
+        {{"--gpus", "3", "--seed", "4", "--schedule", "mixed"}, tight}};
+    for (const auto& [machine, flags] : others) {
+      train(machine, run + flags);
+      EXPECT_EQ(bits_of_run(out_.path()), expected) << dtype << " with seed " << machine[3];
+    }
+  }
+}
+
+TEST_F(Simulated, AllocatesNothingAndUploadsWeightsAtMostTwiceInASteadyStep) {
+  // Weights far larger than a step's activations, so that a third upload of any layer shows.
+  constexpr std::int64_t kBlocks = 8;
+  constexpr std::int64_t kWidth = 128;
+  constexpr std::int64_t kInner = 384;
+  constexpr std::int64_t kTokens = 8;
+  constexpr std::int64_t kCap = 2200 << 10;
+  model_.patch_config({{"hidden_size", kWidth},
+                       {"intermediate_size", kInner},
+                       {"num_hidden_layers", kBlocks},
+                       {"vocab_size", 512},
+                       {"layer_types", nullptr}});
+  write_random_rows(model_.path() / "train.jsonl", 2, kTokens / 2, kTokens / 2, 512);
+  const auto totals = [&](const char* gpus, const char* steps) {
+    const TempDir scratch;
+    train({"--gpus", gpus, "--stats", scratch / "stats.json"},
+          {"--from-scratch", "--steps", steps, "--micro-batches", "2", "--device-memory",
+           std::to_string(kCap)});
+    const Json stats = read_json_object(scratch / "stats.json");
+    std::map<std::string, std::int64_t> sums = {
+        {"host_allocs", stats.at("host_allocs")},
+        {"peak_pinned_bytes", stats.at("peak_pinned_bytes")}};
+    for (const Json& device : stats.at("devices")) {
+      EXPECT_LE(device.at("peak_bytes"), kCap);
+      for (const auto& item : device.items()) {
+        if (item.value().is_number()) sums[item.key()] += item.value().get<std::int64_t>();
+      }
+    }
+    return sums;
+  };
+
+  for (const char* gpus : {"1", "3"}) {
+    const auto two_steps = totals(gpus, "2");
+    const auto four_steps = totals(gpus, "4");
+    const auto per_step = [&](const char* key) {
+      return (four_steps.at(key) - two_steps.at(key)) / 2.0;
+    };
+    for (const char* key :
+         {"mallocs", "frees", "async_mallocs", "async_frees", "host_allocs", "peak_pinned_bytes",
+          "device_syncs", "stream_syncs", "blocking_copies"}) {
+      EXPECT_EQ(per_step(key), 0) << key;
+    }
+    EXPECT_EQ(four_steps.at("pageable_bytes"), 0);
+
+    double weights = 0;
+    for (const auto& entry : read_tensors(out_ / "model")) weights += 2.0 * entry.second.numel();
+    // The tied head goes up once, as the embedding stays on the host. Each layer's input goes up at
+    // most twice and its output's gradient once, with ids and padding beside them.
+    const double head = 2.0 * 512 * kWidth;
+    const double activations = 3 * (kBlocks + 2) * (2 * kTokens * kWidth + 512);
+    EXPECT_LE(per_step("h2d_bytes"), 2 * weights - head + activations);
+    EXPECT_GT(per_step("h2d_bytes"), 1.5 * weights);  // so the model did not fit
+    EXPECT_LE(per_step("d2h_bytes"), weights + activations);
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test
