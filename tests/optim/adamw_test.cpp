@@ -215,7 +215,7 @@ TEST(AdamW, MovesBf16WeightsByStepsThatBf16CannotHold) {
 TEST(AdamW, IdleMomentsReachZeroAndDoNotStayDenormal) {
   const Model model({{19}}, DType::fp32);
   Floats means;
-  const SliceKernel kernel = [&](const Slice& slice) {
+  const auto kernel = [&](const Slice& slice) {
     adamw_kernel(slice, {.decay = 1, .beta1 = 0.9F, .one_minus_beta1 = 0.1F, .eps = 1});
     means.assign(slice.moments[0], slice.moments[0] + slice.count);
   };
