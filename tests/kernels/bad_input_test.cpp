@@ -83,6 +83,15 @@ TEST_P(BadInput, AnIdOutOfRangeGivesNanAndNoGradient) {
   }
 }
 
+TEST_P(BadInput, ThePaddingRowIsReadButGetsNoGradient) {
+  const Tensor table = as_leaf(upload(Tensor::from(std::vector<float>{5, 6, 7}, {3, 1})));
+  const Tensor rows = embedding(table, ints({1, 2, 1, 2, 0}), 1);
+  EXPECT_EQ(floats_of(rows), std::vector<float>({6, 7, 6, 7, 5}));
+  add_gradient(rows, ones({5, 1}));
+  tape().backward();
+  EXPECT_EQ(floats_of(take_gradient(table)), std::vector<float>({1, 0, 2}));
+}
+
 TEST_P(BadInput, ARowOrTargetOutOfRangeGivesNan) {
   for (const DType dtype : kDtypes) {
     const auto loss_of = [&](std::int32_t row, std::int32_t target) {
@@ -116,17 +125,19 @@ TEST_P(BadInput, NanSpreadsOnlyToWhatDependsOnIt) {
 
 INSTANTIATE_ON_EACH_DEVICE(BadInput);
 
-TEST(BadInputOnCpu, OffsetsAreChecked) {
-  const auto refusal = [](const std::function<void()>& action) {
-    Bench bench("cpu");
-    const Context context(bench.stream(), bench);
-    return error_of([&] {
-      action();
-      bench.stream().synchronize();
-    });
-  };
-  const auto with_offsets = [&](const Indices& offsets) {
-    return refusal([&] { attention(ones({4, 3}), ints(offsets), 2, {1, 1, 1}); });
+class HostAllocator : public Allocator {
+  std::shared_ptr<Storage> allocate(std::size_t bytes, Stream& /*stream*/) override {
+    return allocate_host(bytes);
+  }
+};
+
+TEST(BadInputOnHost, IdsAndOffsetsAreChecked) {
+  HostStream stream;
+  HostAllocator allocator;
+  const Context context(stream, allocator);
+  EXPECT_REFUSED(embedding(ones({3, 2}), ints({0, 3})), "the id 3 is outside the table's 3 rows");
+  const auto with_offsets = [](const Indices& offsets) {
+    return error_of([&] { attention(ones({4, 3}), ints(offsets), 2, {1, 1, 1}); });
   };
   EXPECT_EQ(with_offsets({0, 2, 5}),
             "attention: offsets run from 0 to 5, expected from 0 to the 4 tokens");
