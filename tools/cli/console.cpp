@@ -47,21 +47,22 @@ Log Console::log() {
   return {[this](std::string_view message) { print("", message); },
           [this](std::string_view message) { print("warning: ", message); },
           [this](std::string_view file, std::uint64_t done, std::uint64_t total) {
-            const bool is_new = std::exchange(downloading_, file) != file;
-            show_progress(total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 0,
+            show_progress(done, total,
                           fmt::format("downloading {}  {} of {}", printable(file),
-                                      format_bytes(done), format_bytes(total)),
-                          is_new, done == total);
+                                      format_bytes(done), format_bytes(total)));
+          },
+          [this](std::int64_t done, std::int64_t total) {
+            show_progress(done, total, fmt::format("evaluating  batch {}/{}", done, total));
           }};
 }
 
 void Console::show_step(const StepReport& report) {
+  if (report.step == 1) last_shown_ = {};  // the first loss is worth seeing at once
   show_progress(
-      static_cast<double>(report.step) / static_cast<double>(report.total_steps),
+      report.step, report.total_steps,
       fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left", report.step, report.total_steps,
                   report.loss, with_commas(std::llround(report.tokens_per_second)),
-                  format_duration(report.seconds_left)),
-      report.step == 1, report.step == report.total_steps);
+                  format_duration(report.seconds_left)));
 }
 
 void Console::print(std::string_view prefix, std::string_view message) {
@@ -69,17 +70,16 @@ void Console::print(std::string_view prefix, std::string_view message) {
   write_error(fmt::format("{}{}\n", prefix, printable(message)));
 }
 
-void Console::show_progress(double fraction, const std::string& text, bool is_first, bool is_last) {
+void Console::show_progress(std::uint64_t done, std::uint64_t total, const std::string& text) {
+  const bool is_last = done == total;
   const auto now = std::chrono::steady_clock::now();
-  if (!is_first && !is_last &&
-      now - last_shown_ < (is_terminal_ ? kRedrawInterval : kPlainInterval))
-    return;
+  if (!is_last && now - last_shown_ < (is_terminal_ ? kRedrawInterval : kPlainInterval)) return;
   last_shown_ = now;
   if (!is_terminal_) return write_error(text + '\n');
 
   // A line that wrapped could not be redrawn, so the bar gives way first.
   const std::size_t width = terminal_width() - 1;
-  const int filled = static_cast<int>(std::min(fraction, 1.0) * kBarWidth);
+  const std::uint64_t filled = total > 0 ? std::min(done, total) * kBarWidth / total : 0;
   const std::string bar = fmt::format("[{:<{}}] ", std::string(filled, '#'), kBarWidth);
   write_error(fmt::format("\r{}\x1b[K",
                           bar.size() + text.size() <= width ? bar + text : text.substr(0, width)));

@@ -23,13 +23,12 @@ class Console {
 
  private:
   void print(std::string_view prefix, std::string_view message);
-  void show_progress(double fraction, const std::string& text, bool is_first, bool is_last);
+  void show_progress(std::uint64_t done, std::uint64_t total, const std::string& text);
   void keep_progress();
 
   bool is_terminal_;
   bool has_progress_ = false;
-  std::string downloading_;
-  std::chrono::steady_clock::time_point last_shown_;
+  std::chrono::steady_clock::time_point last_shown_ = std::chrono::steady_clock::now();
 };
 
 /// `text` with control characters other than line breaks and tabs spelt out, so that what a file

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "rondo/core/check.h"
 #include "rondo/core/json.h"
 #include "rondo/tools/cli/commands.h"
@@ -14,6 +16,7 @@ void print_json(const Json& object) {
 }  // namespace
 
 void run_train(TrainOptions options, bool json) {
+  std::signal(SIGPIPE, SIG_IGN);  // a run outlives whatever reads its log
   Console console;
   options.on_step = [&](const StepReport& report) { console.show_step(report); };
   const TrainResult result = train(options, console.log());

@@ -199,17 +199,22 @@ Workload Job::evaluation_of(const Dataset& data) const {
 
 EvalResult Job::evaluate(const Dataset& data) {
   Workload workload = evaluation_of(data);
-  std::vector<std::pair<std::shared_future<double>, std::int64_t>> losses;
-  for (std::int64_t i = 0; i < workload.batches; ++i) {
-    const Batch batch = pack(workload.order.next(), split_);
-    losses.emplace_back(pipeline_.evaluate(batch.inputs, batch.labels, model_.decoder().loss()),
-                        batch.label_tokens);
-    if (i > 0) losses[i - 1].first.get();  // to stop at the first error
+  double sum = 0;
+  std::shared_future<double> mean;
+  std::int64_t label_tokens = 0;
+  // Each batch is queued before the one before it is waited for.
+  for (std::int64_t done = 0; done <= workload.batches; ++done) {
+    const std::shared_future<double> previous_mean = mean;
+    const auto previous_label_tokens = static_cast<double>(label_tokens);
+    if (done < workload.batches) {
+      const Batch batch = pack(workload.order.next(), split_);
+      mean = pipeline_.evaluate(batch.inputs, batch.labels, model_.decoder().loss());
+      label_tokens = batch.label_tokens;
+    }
+    if (done > 0) sum += previous_mean.get() * previous_label_tokens;
+    if (log_.evaluation) log_.evaluation(done, workload.batches);
   }
   warn_if_unpinned();
-  double sum = 0;
-  for (const auto& [mean, label_tokens] : losses)
-    sum += mean.get() * static_cast<double>(label_tokens);
   const DataSummary& summary = data.summary();
   return {sum / static_cast<double>(summary.label_tokens), summary.tokens, summary.label_tokens};
 }
