@@ -19,7 +19,7 @@ std::shared_ptr<Storage> Courier::allocate_inbox(std::size_t bytes) {
   return inbox;
 }
 
-std::vector<Value> Courier::receive(std::vector<Parcel> parcels, bool more_follow) {
+std::vector<Value> Courier::receive(std::span<const Parcel> parcels, bool more_follow) {
   std::size_t bytes = 0;
   for (const Parcel& parcel : parcels) bytes += bytes_of(parcel.value);
   std::shared_ptr<Storage> inbox = std::move(next_inbox_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "rondo/runtime/call.h"
@@ -16,7 +17,7 @@ class Courier {
 
   /// If `more_follow`, sets memory aside for the next micro-batch before this one's kernels take
   /// any. Its upload then need not wait for them.
-  std::vector<Value> receive(std::vector<Parcel> parcels, bool more_follow);
+  std::vector<Value> receive(std::span<const Parcel> parcels, bool more_follow);
   /// Completes with the last `receive`'s copies.
   const Event& uploaded() const { return uploaded_; }
   /// Lets go of what `receive` brought.

@@ -25,7 +25,7 @@ class DeviceSite final : public Site {
   Allocator& allocator() override { return allocator_; }
 
   std::vector<Value> receive(std::vector<Parcel> parcels) override {
-    return courier_.receive(std::move(parcels), ++received_ < visit_.call->micro_batches());
+    return courier_.receive(parcels, ++received_ < visit_.call->micro_batches());
   }
   std::span<const Binding> bindings(int layer) override { return weights_->bindings(layer); }
   void end_pass() override { courier_.release_sent(); }

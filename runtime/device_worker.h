@@ -20,7 +20,7 @@ class DeviceWorker {
   ~DeviceWorker() { visits_.close(); }
 
   void push(Visit visit) { visits_.push(std::move(visit)); }
-  Device& device() const { return *lanes_.device; }
+  const Lanes& lanes() const { return lanes_; }
 
  private:
   void serve();

@@ -23,6 +23,7 @@ class Workers {
   ~Workers() { tasks_.close(); }
 
   const std::vector<std::shared_ptr<Device>>& devices() const { return devices_; }
+  const std::deque<DeviceWorker>& controllers() const { return controllers_; }
   /// Of the smallest device.
   std::size_t device_memory() const;
   HostPool& pool() const { return *pool_; }
