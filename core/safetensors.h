@@ -30,8 +30,8 @@ struct StoredTensor {
 class SafetensorsReader {
  public:
   static SafetensorsReader open_file(const std::filesystem::path& path);
-  /// Opens model.safetensors, or else the shards that model.safetensors.index.json names, as
-  /// transformers does. Other files are never read.
+  /// Opens the shards that model.safetensors.index.json names, or else model.safetensors. Other
+  /// files are never read.
   static SafetensorsReader open_folder(const std::filesystem::path& folder);
 
   /// In the order of their bytes, which is the fastest to read.

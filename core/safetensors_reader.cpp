@@ -224,8 +224,10 @@ SafetensorsReader SafetensorsReader::open_file(const fs::path& path) {
 }
 
 SafetensorsReader SafetensorsReader::open_folder(const fs::path& folder) {
-  if (is_listed(folder / kWeightsName)) return open_file(folder / kWeightsName);
-  if (!is_listed(folder / kIndexName)) fail_without_weights(folder);
+  if (!is_listed(folder / kIndexName)) {
+    if (!is_listed(folder / kWeightsName)) fail_without_weights(folder);
+    return open_file(folder / kWeightsName);
+  }
   SafetensorsReader reader;
   reader.add_shards(folder / kIndexName);
   return reader;

@@ -31,7 +31,8 @@ CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& opti
   if (options.from_scratch) {
     model->initialize(options.seed);
   } else {
-    model->load(model->match_weights(resolve_model(folder_or_id, HubFiles::all, options.log)));
+    model->load(
+        model->match_weights(resolve_model(folder_or_id, HubFiles::all, options.log), options.log));
   }
   return CausalLm(std::move(model));
 }

@@ -35,6 +35,9 @@ void refuse_sliding_window(const Settings& settings, const DecoderConfig& config
 void customize_llama(const Settings& settings, DecoderConfig& config) {
   config.qkv_bias = config.output_bias = settings.flag("attention_bias", false);
   config.mlp_bias = settings.flag("mlp_bias", false);
+  if (config.hidden_size % config.heads.query != 0) {
+    settings.refuse("hidden_size", "transformers needs a multiple of num_attention_heads");
+  }
 }
 
 void customize_qwen2(const Settings& settings, DecoderConfig& config) {
@@ -99,6 +102,11 @@ void refuse_unimplemented(const Settings& settings) {
     settings.refuse("quantization_config",
                     "Rondo does not read quantised weights. Use the original model.");
   }
+  if (settings.find("transformers_weights") != nullptr) {
+    settings.refuse(
+        "transformers_weights",
+        "Rondo reads only model.safetensors or its index. Rename the file, and remove this key.");
+  }
   if (settings.find("per_layer_config") != nullptr) {
     settings.refuse("per_layer_config", "Rondo needs every block to have the same settings");
   }
@@ -159,6 +167,11 @@ TokenLimits read_token_limits(const std::filesystem::path& folder) {
 
 DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "config.json";
+  for (const char* inner : {"model", "snapshots"}) {  // a run's folder, or one of the hub's cache
+    RONDO_CHECK(std::filesystem::exists(path) || !std::filesystem::is_directory(folder / inner),
+                "{} has no config.json. Look for the model in {}.", folder.string(),
+                (folder / inner).string());
+  }
   const Json json = read_json_object(path);
   const Settings settings(json, path.string() + ": ");
   const Family& family = find_family(settings);
@@ -171,6 +184,13 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
   config.blocks = static_cast<int>(settings.count("num_hidden_layers"));
   if (config.blocks > kMaxBlocks)
     settings.refuse("num_hidden_layers", fmt::format("expected at most {}", kMaxBlocks));
+  if (const Json* types = settings.find("layer_types");
+      types != nullptr && std::ssize(*types) != config.blocks) {
+    settings.refuse(
+        "num_hidden_layers",
+        fmt::format("layer_types has {} entries. Make them agree, or remove layer_types.",
+                    types->size()));
+  }
   config.heads = read_heads(settings, family, config.hidden_size);
   config.max_positions = settings.count("max_position_embeddings", family.max_positions);
   Rope rope = read_rope(settings, config.heads.size, config.max_positions);

@@ -22,10 +22,18 @@ std::int64_t LanguageModel::parameter_count() const {
   return count;
 }
 
-StoredWeights LanguageModel::match_weights(const std::filesystem::path& folder) const {
+StoredWeights LanguageModel::match_weights(const std::filesystem::path& folder,
+                                           const Log& log) const {
   std::map<std::string, std::string> aliases;
   if (config_.tied_head) aliases["model.embed_tokens.weight"] = "lm_head.weight";
-  return {folder, decoder_.named_parameters(), aliases};
+  StoredWeights weights(folder, decoder_.named_parameters(), aliases);
+  if (weights.has_stray_file() && log.warning) {
+    log.warning(
+        fmt::format("{}: the index does not name model.safetensors, so that file is not read. "
+                    "transformers would read it instead; remove one of the two.",
+                    folder.string()));
+  }
+  return weights;
 }
 
 void LanguageModel::load(const StoredWeights& weights) { source_dtypes_ = weights.load(); }

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "rondo/core/log.h"
 #include "rondo/models/decoder.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/stored_weights.h"
@@ -20,7 +21,7 @@ class LanguageModel {
   std::int64_t parameter_count() const;
 
   /// Checks the headers of `folder`'s weights against the model.
-  StoredWeights match_weights(const std::filesystem::path& folder) const;
+  StoredWeights match_weights(const std::filesystem::path& folder, const Log& log) const;
   void load(const StoredWeights& weights);
   void initialize(std::uint64_t seed);
 

@@ -12,6 +12,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kNamedTemplates = "additional_chat_templates";
 constexpr const char* kFiles[] = {kConfig,
                                   kGenerationConfig,
                                   "tokenizer.json",
@@ -33,6 +34,12 @@ std::string text_of(const Json& json) { return json.dump(2) + '\n'; }
 ModelFiles::ModelFiles(const fs::path& folder) : folder_(folder) {
   for (const char* name : kFiles) {
     if (fs::exists(folder / name)) contents_[name] = read_file(folder / name);
+  }
+  std::error_code absent;
+  for (const fs::directory_entry& entry :
+       fs::directory_iterator(folder / kNamedTemplates, absent)) {
+    if (entry.path().extension() == ".jinja")
+      contents_[kNamedTemplates / entry.path().filename()] = read_file(entry);
   }
   // A broken one must stop the run now, not when it ends.
   if (contents_.contains(kGenerationConfig)) read_json_object(folder / kGenerationConfig);
@@ -74,11 +81,12 @@ void ModelFiles::write(const fs::path& folder, DType dtype) const {
     config["dtype"] = name;
     config["torch_dtype"] = name;
   }
-  for (const char* name : kFiles) {
-    fs::remove(folder / name);  // a stale one, or a link that must not be written through
-    if (const auto file = contents_.find(name); file != contents_.end()) {
-      write_file(folder / name, file->first == kConfig ? text_of(config) : file->second);
-    }
+  // Older ones may be stale, or links that must not be written through.
+  for (const char* name : kFiles) fs::remove(folder / name);
+  fs::remove_all(folder / kNamedTemplates);
+  for (const auto& [name, contents] : contents_) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, name == kConfig ? text_of(config) : contents);
   }
 }
 

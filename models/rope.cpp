@@ -61,7 +61,8 @@ Rope make_yarn(const Settings& rope, double theta, double original_length,
   };
   double low = pair_that_turns(or_default("beta_fast", 32));
   double high = pair_that_turns(or_default("beta_slow", 1));
-  if (rope.flag("truncate", true)) {
+  // In transformers, a null is false.
+  if (rope.flag("truncate", !rope.json().contains("truncate"))) {
     low = std::floor(low);
     high = std::ceil(high);
   }

@@ -7,6 +7,7 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/parallel.h"
 #include "rondo/core/parameter_block.h"
+#include "rondo/core/safetensors_format.h"
 
 namespace rondo {
 namespace {
@@ -22,7 +23,9 @@ bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_f
 StoredWeights::StoredWeights(const std::filesystem::path& folder,
                              std::vector<NamedParameter> parameters,
                              const std::map<std::string, std::string>& aliases)
-    : reader_(SafetensorsReader::open_folder(folder)), parameters_(std::move(parameters)) {
+    : reader_(SafetensorsReader::open_folder(folder)),
+      parameters_(std::move(parameters)),
+      has_stray_file_(std::filesystem::exists(folder / safetensors::kWeightsName)) {
   std::set<std::string_view> used;
   const auto match = [&](const std::string& name, const Shape& shape) {
     const StoredTensor* tensor = reader_.find(name);
@@ -51,6 +54,7 @@ StoredWeights::StoredWeights(const std::filesystem::path& folder,
     sources_.push_back(*source);
   }
   for (const StoredTensor& tensor : reader_.tensors()) {
+    if (reader_.file_of(tensor).filename() == safetensors::kWeightsName) has_stray_file_ = false;
     RONDO_CHECK(
         used.contains(tensor.name) || is_derived(tensor.name),
         "{}: the model that config.json describes has no use for {}. Do the two belong together?",

@@ -18,6 +18,9 @@ class StoredWeights {
   StoredWeights(const std::filesystem::path& folder, std::vector<NamedParameter> parameters,
                 const std::map<std::string, std::string>& aliases);
 
+  /// Whether the folder has a model.safetensors that its index does not name.
+  bool has_stray_file() const { return has_stray_file_; }
+
   /// Streams them into the parameters on several threads. Returns each one's stored dtype.
   std::vector<DType> load() const;
 
@@ -28,6 +31,7 @@ class StoredWeights {
   std::vector<NamedParameter> parameters_;
   std::vector<StoredTensor> sources_;  // for each parameter
   std::vector<std::pair<StoredTensor, StoredTensor>> copies_;
+  bool has_stray_file_;
 };
 
 /// Streams the parameters' master weights to `folder`, each in its own dtype.

@@ -75,7 +75,7 @@ void ModelCache::link(const std::string& commit, const std::string& file,
   fs::create_directories(path.parent_path());
   fs::remove(path);  // A link whose blob was deleted.
   std::error_code no_links_here;
-  fs::create_symlink(fs::path("../../blobs") / etag, path, no_links_here);
+  fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), path, no_links_here);
   if (no_links_here) fs::rename(blob(etag), path);
 }
 

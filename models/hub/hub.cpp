@@ -28,12 +28,13 @@ struct TextFile {
 };
 
 // The most needed come last, so that an interrupted download never looks complete.
-constexpr std::array<TextFile, 9> kTextFiles = {{
+constexpr std::array<TextFile, 10> kTextFiles = {{
     {"vocab.json", Need::never},
     {"merges.txt", Need::never},
     {"added_tokens.json", Need::never},
     {"special_tokens_map.json", Need::never},
     {"generation_config.json", Need::if_known_to_exist},
+    {"additional_chat_templates/tool_use.jinja", Need::if_known_to_exist},
     {"chat_template.jinja", Need::if_known_to_exist},
     {"tokenizer_config.json", Need::unless_known_absent},
     {"tokenizer.json", Need::unless_known_absent},

@@ -183,7 +183,7 @@ TEST_F(Safetensors, NamesWhatIsWrongWithAFile) {
   }
 }
 
-TEST_F(Safetensors, ReadsOnlyIndexedShardsAndPrefersTheSingleFile) {
+TEST_F(Safetensors, ReadsOnlyIndexedShards) {
   write_three(16);
   EXPECT_THAT(read_file(dir_ / kIndex), HasSubstr("\"total_size\": 1216"));
   write_file(dir_ / "consolidated.safetensors", "stray");
@@ -193,7 +193,7 @@ TEST_F(Safetensors, ReadsOnlyIndexedShardsAndPrefersTheSingleFile) {
   EXPECT_EQ(first_of("c"), 4);
 
   write_safetensors(file_, std::vector{counting("c", {1}, 99)});
-  EXPECT_EQ(first_of("c"), 99);
+  EXPECT_EQ(first_of("c"), 4);
 }
 
 TEST_F(Safetensors, FollowsLinksAsInTheHubCache) {

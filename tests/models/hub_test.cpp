@@ -352,6 +352,14 @@ TEST_F(Hub, TwoCallersDownloadAFileOnce) {
   EXPECT_EQ(fetched(), (Fetched{"config.json", "model.safetensors", "tokenizer.json"}));
 }
 
+TEST_F(Hub, FetchesTheTemplateForTools) {
+  const char* name = "additional_chat_templates/tool_use.jinja";
+  files[name] = "tools";
+  const fs::path path = resolve(HubFiles::text) / name;
+  EXPECT_EQ(read_file(path), "tools");
+  EXPECT_EQ(fs::read_symlink(path), "../../../blobs/" + etag("tools"));
+}
+
 #endif
 
 }  // namespace

@@ -88,6 +88,9 @@ TEST(Config, RefusesByNameWhatItDoesNotImplement) {
       {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
       {R"({"rope_scaling": {"type": "linear"}})", "rope_scaling.factor is missing"},
       {R"({"is_causal": false})", "is_causal"},
+      {R"({"transformers_weights": "other.safetensors"})", "transformers_weights"},
+      {R"({"layer_types": ["full_attention"]})", "layer_types has 1"},
+      {R"({"model_type": "llama", "architectures": null, "hidden_size": 33})", "hidden_size"},
       {R"({"hidden_size": -64})", "hidden_size is -64"},
       {R"({"hidden_size": "64"})", "hidden_size"},
       {R"({"num_hidden_layers": 1000000000})", "num_hidden_layers"},
@@ -183,6 +186,28 @@ TEST(Saving, KeepsEveryBitOfFp32WeightsThatAreComputedInBf16) {
       .save(first.path(), DType::fp32);
   load_causal_lm(first.path(), {.dtype = DType::bf16}).save(second.path());
   expect_same_weights(second.path(), first.path(), DType::fp32);
+}
+
+TEST(Saving, KeepsNamedTemplates) {
+  const ModelCopy source("qwen3_yarn");
+  const fs::path name = "additional_chat_templates/tool_use.jinja";
+  fs::create_directory(source.path() / name.parent_path());
+  write_file(source.path() / name, "tools");
+  const TempDir out;
+  load_causal_lm(source.path()).save(out.path());
+  EXPECT_EQ(read_file(out / name), "tools");
+}
+
+TEST(Weights, ComeFromTheIndexWithAWarningOfAStrayFile) {
+  const ModelCopy source("llama_bias");
+  std::string warnings;
+  const LoadOptions options{.log = {.warning = [&](std::string_view text) { warnings += text; }}};
+  load_causal_lm(source.path(), options);
+  load_causal_lm(fixtures_dir() / "models/qwen3_yarn", options);
+  EXPECT_EQ(warnings, "");
+  write_file(source.path() / "model.safetensors", "stray");
+  load_causal_lm(source.path(), options);
+  EXPECT_THAT(warnings, HasSubstr("model.safetensors"));
 }
 
 TEST(Saving, AddsAStopTokenOnce) {

@@ -229,9 +229,26 @@ TEST_F(Cli, StopsWithTheWeightsIntactWhenGradientsAreNotFinite) {
   EXPECT_THAT(outcome.err, HasSubstr("stopped at step 5"));
   EXPECT_EQ(read_json_lines(out_ / "metrics.jsonl").back()["skipped"], true);
   const std::string name = "model.layers.0.mlp.up_proj.weight";
-  const Tensor saved = read_tensors(out_ / "model")[name].to(DType::fp32);
+  const Tensor saved = read_tensors(out_ / "model.stopped")[name].to(DType::fp32);
   const Tensor source = read_tensors(model_.path())[name].to(DType::fp32);
   EXPECT_TRUE(std::ranges::equal(saved.elements<float>(), source.elements<float>()));
+}
+
+TEST_F(Cli, KeepsTheOlderModelWhenARunDiverges) {
+  train_metrics({});
+  const std::string weights = read_file(out_ / "model/model.safetensors");
+  const Outcome outcome =
+      train({"--overwrite", "--steps", "3", "--lr", "1e30", "--warmup-steps", "0"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("minus sign"));
+  EXPECT_TRUE(read_file(out_ / "model/model.safetensors") == weights);
+}
+
+TEST_F(Cli, NeverOverwritesWhatIsNotARun) {
+  fs::create_directories(out_ / "model");
+  write_file(out_ / "model/net.py", "mine");
+  EXPECT_EQ(train({"--overwrite"}).status, 2);
+  EXPECT_EQ(read_file(out_ / "model/net.py"), "mine");
 }
 
 TEST_F(Cli, NeverOverwritesARunUnasked) {

@@ -22,6 +22,8 @@ template <class Number>
 Number read_number(const std::string& flag, std::string_view text) {
   Number number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  RONDO_CHECK(error != std::errc::result_out_of_range, "{} is '{}', which is out of range", flag,
+              text);
   RONDO_CHECK(error == std::errc() && end == text.data() + text.size(), "{} is '{}': expected {}",
               flag, text,
               std::is_unsigned_v<Number>   ? "a whole number, 0 or more"
@@ -222,6 +224,8 @@ int run(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+  } catch (const CLI::ExtrasError&) {  // its own message lists them backwards
+    fail("'{}' is not expected here. See --help.", app.remaining(true).at(0));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     fail("{}. See --help.", error.what());

@@ -26,6 +26,7 @@ void run_train(TrainOptions options, bool json) {
                                     printable(result.model.string())));
   }
   Json object = {{"steps", result.steps},
+                 {"skipped_steps", result.skipped_steps},
                  {"tokens", result.tokens},
                  {"loss", result.loss},
                  {"model", result.model.string()}};

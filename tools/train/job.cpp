@@ -62,9 +62,9 @@ Job::Job(const JobOptions& options, bool trains, bool from_scratch, Log log)
       runtime_(runtime_options()),
       pipeline_(runtime_, model_.decoder().layers()) {
   if (!from_scratch && std::filesystem::is_directory(options.model))
-    weights_.emplace(model_.match_weights(folder_));
-  say(log_.info, "model: {}, {} parameters in {}, {} of host memory", options.model,
-      with_commas(model_.parameter_count()), to_string(dtype_), format_bytes(state_bytes_));
+    weights_.emplace(model_.match_weights(folder_, log_));
+  say(log_.info, "model: {}, {} parameters in {}", options.model,
+      with_commas(model_.parameter_count()), to_string(dtype_));
 }
 
 RuntimeOptions Job::runtime_options() const {
@@ -141,7 +141,6 @@ void Job::plan(const std::vector<Workload>& workloads) {
     } catch (const LayerTooLarge& error) {
       shrink_split(bounds, error);
       footprints.clear();
-      pipeline_ = Pipeline(runtime_, model_.decoder().layers());  // it remembers the larger sizes
     }
   }
   if (split_.tokens != wanted_tokens) {
@@ -150,7 +149,6 @@ void Job::plan(const std::vector<Workload>& workloads) {
         "{}",
         wanted_tokens, split_.tokens);
   }
-  check_host_memory(footprints);
 
   const Workers& workers = *workers_of(runtime_);
   std::string names;
@@ -159,6 +157,7 @@ void Job::plan(const std::vector<Workload>& workloads) {
   say(log_.info, "devices: {}, with up to {} each; {} CPU threads", names,
       format_bytes(workers.device_memory()), workers.threads().threads());
   say(log_.info, "plan: {}", to_string(footprints.front().plan));
+  check_host_memory(footprints);
 }
 
 void Job::check_host_memory(const std::vector<Footprint>& footprints) const {
@@ -173,13 +172,15 @@ void Job::check_host_memory(const std::vector<Footprint>& footprints) const {
     arena = std::min(2 * arena, workers_of(runtime_)->device_memory());
   const std::size_t arenas = devices_.kind == DeviceKind::cpu ? arena * devices_.indices.size() : 0;
   const std::size_t available = available_host_memory();
-  RONDO_CHECK(
-      state_bytes_ + activations + arenas <= available,
-      "this run needs {} of host memory ({} for the model, {} for a step's activations, {} for CPU "
-      "devices), and {} is available. Lower --batch-size{}.",
-      format_bytes(state_bytes_ + activations + arenas), format_bytes(state_bytes_),
-      format_bytes(activations), format_bytes(arenas), format_bytes(available),
-      arenas > 0 ? " or --device-memory" : "");
+  const std::size_t total = state_bytes_ + activations + arenas;
+  const std::string needs = fmt::format(
+      "{} ({} for the model, {} for a step's activations{})", format_bytes(total),
+      format_bytes(state_bytes_), format_bytes(activations),
+      arenas > 0 ? fmt::format(", up to {} for CPU devices", format_bytes(arenas)) : "");
+  RONDO_CHECK(total <= available,
+              "this run needs {} of host memory, and {} is available. Lower --batch-size{}.", needs,
+              format_bytes(available), arenas > 0 ? " or --device-memory" : "");
+  say(log_.info, "host memory: {}", needs);
   workers_of(runtime_)->pool().reserve(activations);
 }
 
@@ -187,7 +188,8 @@ void Job::load_weights(std::uint64_t seed) {
   const ThreadPool::Scope threads(workers_of(runtime_)->threads());
   if (from_scratch_) return model_.initialize(seed);
   if (!weights_)
-    weights_.emplace(model_.match_weights(resolve_model(options_.model, HubFiles::all, log_)));
+    weights_.emplace(
+        model_.match_weights(resolve_model(options_.model, HubFiles::all, log_), log_));
   model_.load(*weights_);
   weights_.reset();
 }

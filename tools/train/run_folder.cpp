@@ -13,15 +13,30 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kFormatVersion = 1;
+constexpr const char* kSettings = "run.json";
+constexpr const char* kMetrics = "metrics.jsonl";
+constexpr const char* kModel = "model";
+constexpr const char* kPartialModel = "model.partial";
+constexpr const char* kStoppedModel = "model.stopped";
 
-// Checks again, as another run may have taken the folder while this one was loading.
-File create_metrics(const fs::path& path, bool overwrite) {
+bool is_run(const fs::path& path) {
+  if (!fs::is_regular_file(path / kSettings)) return false;
+  const Json run = Json::parse(read_file(path / kSettings), nullptr, /*allow_exceptions=*/false);
+  return run.contains("format_version") && run.contains("settings");
+}
+
+// Checks again, as another run may have taken the folder while this one was loading. Returns the
+// file for the metrics.
+File start_run(const fs::path& path, bool overwrite, const Json& settings) {
   RunFolder::check(path, overwrite);
   std::error_code error;
   fs::create_directories(path, error);
   RONDO_CHECK(!error, "{}: cannot create the folder: {}. Choose another --out.", path.string(),
               error.message());
-  return File::create(path / "metrics.jsonl");
+  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
+  // A path need not be UTF-8.
+  write_file(path / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  return File::create(path / kMetrics);
 }
 
 }  // namespace
@@ -34,18 +49,21 @@ void RunFolder::check(const fs::path& path, bool overwrite) {
   RONDO_CHECK(fs::is_directory(nearest), "{} is a file. Give --out a folder.", nearest.string());
   RONDO_CHECK(::access(nearest.c_str(), W_OK | X_OK) == 0,
               "{} cannot be written to. Choose another --out.", nearest.string());
-  RONDO_CHECK(overwrite || !fs::exists(path) || fs::is_empty(path),
-              "{} already exists and is not empty. Choose another --out, or add --overwrite to "
-              "replace the run in it.",
-              path.string());
+  if (!fs::exists(path) || fs::is_empty(path)) return;
+  const bool holds_run = is_run(path);
+  for (const char* name : {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel}) {
+    RONDO_CHECK(holds_run || !fs::exists(path / name),
+                "{} already exists, and is not part of a run of Rondo's, so it will not be "
+                "overwritten. Choose another --out.",
+                (path / name).string());
+  }
+  RONDO_CHECK(overwrite,
+              "{} already exists and is not empty. Choose another --out, or add --overwrite to {}.",
+              path.string(), holds_run ? "replace the run in it" : "write there all the same");
 }
 
 RunFolder::RunFolder(const fs::path& path, bool overwrite, const Json& settings)
-    : path_(path), metrics_(create_metrics(path, overwrite)) {
-  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
-  // A path need not be UTF-8.
-  write_file(path / "run.json", run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-}
+    : path_(path), metrics_(start_run(path, overwrite, settings)) {}
 
 void RunFolder::record_step(const StepReport& report) {
   Json line = {{"step", report.step},           {"loss", report.loss},
@@ -59,9 +77,9 @@ void RunFolder::record_evaluation(std::int64_t step, double loss) {
   metrics_.write(Json{{"step", step}, {"eval_loss", loss}}.dump() + '\n');
 }
 
-fs::path RunFolder::save(const LanguageModel& model, std::optional<DType> dtype) {
-  fs::path target = path_ / "model";
-  const fs::path partial = path_ / "model.partial";
+fs::path RunFolder::save(const LanguageModel& model, std::optional<DType> dtype, bool succeeded) {
+  fs::path target = path_ / (succeeded ? kModel : kStoppedModel);
+  const fs::path partial = path_ / kPartialModel;
   fs::remove_all(partial);
   model.save(partial, dtype);
   // Swapping fails if there is no older model, or if the file system cannot do it.

@@ -22,7 +22,9 @@ class RunFolder {
   void record_step(const StepReport& report);
   void record_evaluation(std::int64_t step, double loss);
   /// model/ is either absent or complete: an older one goes only once the new one is on the disk.
-  std::filesystem::path save(const LanguageModel& model, std::optional<DType> dtype);
+  /// A run that has not succeeded leaves it alone, and saves beside it.
+  std::filesystem::path save(const LanguageModel& model, std::optional<DType> dtype,
+                             bool succeeded);
 
  private:
   std::filesystem::path path_;

@@ -59,6 +59,15 @@ LrSchedule make_schedule(const TrainOptions& options, std::int64_t steps) {
           options.schedule, options.warmup_steps.value_or(warmup), steps};
 }
 
+void warn_of_slips(const LrSchedule& schedule, const Log& log) {
+  if (schedule.warmup_steps >= schedule.total_steps) {
+    say(log.warning, "--warmup-steps {} lasts the whole run of {} steps, so --lr is never reached",
+        schedule.warmup_steps, schedule.total_steps);
+  }
+  if (schedule.lr >= 1)
+    say(log.warning, "--lr {} is very large. Is a minus sign missing?", schedule.lr);
+}
+
 AdamW make_optimizer(const LanguageModel& model, double weight_decay) {
   std::vector<AdamWGroup> groups = {{{}, weight_decay}, {{}, 0.0}};
   for (const Parameter& parameter : model.decoder().parameters()) {
@@ -109,19 +118,19 @@ class Loop {
         folder_(folder),
         optimizer_(make_optimizer(job.model(), options.weight_decay)) {}
 
-  // Returns false if it stopped because the gradients are no longer finite.
+  // Returns false if the run has diverged: it skipped several steps in a row, or most of them.
   bool run(BatchOrder order, TrainResult& result) {
     Queued current = queue(1, order);
     while (true) {
-      const bool is_last = current.report.step == schedule_.total_steps ||
-                           skipped_in_a_row_ + 1 >= kMostSkippedInARow;
+      const std::int64_t step = current.report.step;
+      const bool may_be_last =
+          step == schedule_.total_steps || skipped_in_a_row_ + 1 == kMostSkippedInARow;
       std::optional<Queued> next;
-      if (!is_last) next = queue(current.report.step + 1, order);
+      if (!may_be_last) next = queue(step + 1, order);
       finish(current, result);
-      if (skipped_in_a_row_ >= std::min<std::int64_t>(kMostSkippedInARow, schedule_.total_steps))
-        return false;
-      if (current.report.step == schedule_.total_steps) return true;
-      current = next ? std::move(*next) : queue(current.report.step + 1, order);
+      if (skipped_in_a_row_ == kMostSkippedInARow) return false;
+      if (step == schedule_.total_steps) return 2 * result.skipped_steps < step;
+      current = next ? std::move(*next) : queue(step + 1, order);
     }
   }
 
@@ -158,6 +167,7 @@ class Loop {
                           static_cast<double>(report.total_steps - report.step);
 
     result.steps = report.step;
+    result.skipped_steps += report.skipped ? 1 : 0;
     result.tokens += report.tokens;
     result.loss = report.loss;
     skipped_in_a_row_ = report.skipped ? skipped_in_a_row_ + 1 : 0;
@@ -206,6 +216,7 @@ TrainResult train(const TrainOptions& options, const Log& log) {
       "optimizer: adamw, lr {}, {} schedule, {} warm-up steps, weight decay {}, clip norm {}",
       schedule.lr, name_in(kDecayNames, schedule.decay), schedule.warmup_steps,
       options.weight_decay, options.clip_norm);
+  warn_of_slips(schedule, log);
   job.load_weights(options.seed);
 
   RunFolder folder(options.out, options.overwrite, settings_of(options, job, schedule));
@@ -219,7 +230,8 @@ TrainResult train(const TrainOptions& options, const Log& log) {
   };
   result.initial_eval_loss = run_evaluation();
   const bool healthy = Loop(options, log, job, schedule, folder).run(order, result);
-  result.model = folder.save(job.model(), options.save_dtype);  // before anything else can fail
+  // Before anything else can fail.
+  result.model = folder.save(job.model(), options.save_dtype, healthy);
   if (!healthy) {
     fail<Error>(
         "stopped at step {}: the gradients are not finite. {} has the weights from before that. "

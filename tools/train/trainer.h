@@ -74,6 +74,8 @@ struct TrainOptions {
 
 struct TrainResult {
   std::int64_t steps = 0;
+  /// How many of those were not applied.
+  std::int64_t skipped_steps = 0;
   std::int64_t tokens = 0;
   /// Of the last step.
   double loss = 0;
