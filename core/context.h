@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "rondo/core/parameter.h"
 #include "rondo/core/random.h"
 #include "rondo/core/tensor_parts.h"
 
@@ -21,6 +22,9 @@ struct Binding {
   Tensor gradient;
   /// In its place, for a layer that runs on the host.
   SparseGradient* sparse_gradient = nullptr;
+  /// The block's parameters that were frozen when the call was made. Their own flags may have
+  /// changed since.
+  std::span<const Parameter> frozen;
 };
 
 /// Where the ops on this thread run, for as long as it lives. Contexts nest. Because a layer finds

@@ -9,6 +9,17 @@
 #include "rondo/core/parameter_block.h"
 
 namespace rondo {
+namespace {
+
+bool is_frozen(const Parameter& parameter, const Binding& binding) {
+  const auto is_listed = [&](const Parameter& part) {
+    return std::find(binding.frozen.begin(), binding.frozen.end(), part) != binding.frozen.end();
+  };
+  const std::vector<Parameter>& parts = state_of(parameter).parts;
+  return parts.empty() ? is_listed(parameter) : std::all_of(parts.begin(), parts.end(), is_listed);
+}
+
+}  // namespace
 
 ParameterState& state_of(const Parameter& parameter) {
   RONDO_CHECK(parameter.defined(),
@@ -36,7 +47,7 @@ Parameter::operator Tensor() const {
   const Context& context = Context::current();
   const Binding& binding = context.binding(*state_->block());
   Tensor tensor = view(binding.weights, state_->offset(), state_->shape);
-  if (context.tape() == nullptr || !trainable()) return tensor;
+  if (context.tape() == nullptr || is_frozen(*this, binding)) return tensor;
   if (binding.gradient.defined()) {
     TensorParts::set_variable(
         tensor, std::make_shared<Variable>(

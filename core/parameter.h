@@ -18,7 +18,7 @@ class Parameter {
   bool defined() const { return state_ != nullptr; }
   const Shape& shape() const;
 
-  /// A pipeline looks at this when it first runs the parameter's layer.
+  /// A change applies to the calls and steps that are asked for after it.
   bool trainable() const;
   void set_trainable(bool trainable) const;
 

@@ -35,6 +35,16 @@ void ParameterBlock::set_update(std::shared_future<void> update) {
   update_ = std::move(update);
 }
 
+bool ParameterBlock::gradient_is_claimed() const {
+  const std::lock_guard lock(mutex_);
+  return !gradient_owner_.expired();
+}
+
+void ParameterBlock::claim_gradient(const std::shared_ptr<const void>& owner) {
+  const std::lock_guard lock(mutex_);
+  gradient_owner_ = owner;
+}
+
 const std::shared_ptr<ParameterBlock>& ParameterState::block() const {
   RONDO_CHECK(placement->block, "a parameter has no memory yet. Load or initialize its model.");
   return placement->block;

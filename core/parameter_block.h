@@ -30,6 +30,11 @@ class ParameterBlock {
   std::shared_future<void> update() const;
   void set_update(std::shared_future<void> update);
 
+  /// Whether the gradient is kept for a step that has yet to be asked for.
+  bool gradient_is_claimed() const;
+  /// The claim lasts as long as `owner` does.
+  void claim_gradient(const std::shared_ptr<const void>& owner);
+
  private:
   const Tensor& array(Tensor& slot, DType dtype);
 
@@ -40,6 +45,7 @@ class ParameterBlock {
   Tensor low_bits_;
   Tensor gradient_;
   std::shared_future<void> update_;
+  std::weak_ptr<const void> gradient_owner_;
 };
 
 /// Where a parameter lies, or several that are fused.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "rondo/core/arena.h"
 #include "rondo/core/check.h"
@@ -45,10 +46,15 @@ void Storage::used_until(const Event& event) {
   events_.add(event);
 }
 
+EventSet Storage::uses() {
+  const std::lock_guard lock(mutex_);
+  return events_;
+}
+
 bool Storage::pin(Device& device) {
   if (device.kind() != DeviceKind::cuda) return true;
   const std::lock_guard lock(mutex_);
-  if (!pinned_) pinned_ = device.pin(data_, bytes_);
+  if (!std::exchange(tried_pinning_, true)) pinned_ = device.pin(data_, bytes_);
   return pinned_ != nullptr;
 }
 

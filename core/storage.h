@@ -31,6 +31,8 @@ class Storage {
   void used_on(Stream& stream);
   /// Work before `event` uses it. Any thread may call this.
   void used_until(const Event& event);
+  /// What `used_until` has been told.
+  EventSet uses();
 
   /// Lets `device`, and any other like it, copy this host memory without staging. Repeating it is
   /// free. Returns false if the system refuses.
@@ -44,6 +46,7 @@ class Storage {
   std::mutex mutex_;
   std::vector<Stream*> streams_;
   EventSet events_;
+  bool tried_pinning_ = false;
   std::shared_ptr<void> pinned_;
 };
 

@@ -70,4 +70,21 @@ class Value {
   std::variant<std::monostate, Tensor, std::int64_t, double, List, Map, std::any> content_;
 };
 
+/// One value for each micro-batch, with tensors in host memory. They may differ in their tensors'
+/// sizes and in their numbers, but not in their structure.
+class MicroBatches {
+ public:
+  MicroBatches() = default;
+  explicit MicroBatches(std::vector<Value> values) : values_(std::move(values)) {}
+
+  void push_back(Value value) { values_.push_back(std::move(value)); }
+  std::size_t size() const { return values_.size(); }
+  const Value& operator[](std::size_t index) const { return values_[index]; }
+  const Value* begin() const { return values_.data(); }
+  const Value* end() const { return begin() + size(); }
+
+ private:
+  std::vector<Value> values_;
+};
+
 }  // namespace rondo

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "rondo/core/value.h"
 
@@ -28,9 +27,8 @@ struct Split {
 
 /// Rows packed end to end with no padding, as a language model's pipeline takes them.
 struct Batch {
-  /// One value for each micro-batch.
-  std::vector<Value> inputs;
-  std::vector<Value> labels;
+  MicroBatches inputs;
+  MicroBatches labels;
   std::int64_t tokens = 0;
   std::int64_t label_tokens = 0;
 };

@@ -34,11 +34,11 @@ struct MicroBatch {
   }
 
   void add_to(Batch& batch) const {
-    batch.inputs.emplace_back(Value::Map{{"ids", Tensor::from(ids)},
-                                         {"positions", Tensor::from(positions)},
-                                         {"offsets", Tensor::from(offsets)},
-                                         {"max_length", max_length}});
-    batch.labels.emplace_back(Value::Map{
+    batch.inputs.push_back(Value::Map{{"ids", Tensor::from(ids)},
+                                      {"positions", Tensor::from(positions)},
+                                      {"offsets", Tensor::from(offsets)},
+                                      {"max_length", max_length}});
+    batch.labels.push_back(Value::Map{
         {"rows", Tensor::from(label_rows)},
         {"targets", Tensor::from(targets)},
         {"scale", 1.0 / static_cast<double>(std::max<std::int64_t>(batch.label_tokens, 1))}});
@@ -134,8 +134,10 @@ Batch BatchBounds::example() const {
   MicroBatch{Ints(tokens), Ints(tokens),       Ints(rows + 1),
              max_length,   Ints(label_tokens), Ints(label_tokens)}
       .add_to(batch);
-  batch.inputs.resize(micro_batches, Value(batch.inputs.front()));
-  batch.labels.resize(micro_batches, Value(batch.labels.front()));
+  for (std::int64_t i = 1; i < micro_batches; ++i) {
+    batch.inputs.push_back(batch.inputs[0]);
+    batch.labels.push_back(batch.labels[0]);
+  }
   return batch;
 }
 

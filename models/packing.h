@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "rondo/models/batch.h"
 
 // The parts of `pack`, for sizing a run before it starts.

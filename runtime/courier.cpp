@@ -48,9 +48,9 @@ std::vector<Value> Courier::receive(std::span<const Parcel> parcels, bool more_f
   return values;
 }
 
-// A result overwrites, where it can, an input of this micro-batch that nobody else holds. Every
-// copy from that memory came before the kernels that made the result, so nothing has to wait, and
-// gradients take no host memory beside the activations.
+// A result overwrites, where it can, an input of this micro-batch that nobody else holds, so
+// gradients take no host memory beside the activations. Copies from that memory nearly always came
+// before the kernels that made the result; but the next visit may have begun on an earlier result.
 Tensor Courier::host_memory_for(const Tensor& tensor) {
   const auto spent = std::find_if(mirrors_.begin(), mirrors_.end(), [&](const Mirror& mirror) {
     return mirror.host.bytes() == tensor.bytes() &&
@@ -61,6 +61,7 @@ Tensor Courier::host_memory_for(const Tensor& tensor) {
   }
   Tensor host = TensorParts::make(TensorParts::storage(spent->host),
                                   TensorParts::offset(spent->host), tensor.shape(), tensor.dtype());
+  lanes_.down.wait_all(storage_of(host).uses());
   mirrors_.erase(spent);
   return host;
 }

@@ -6,16 +6,20 @@
 namespace rondo {
 namespace {
 
+// What one visit leaves for the next.
+struct Legacy {
+  End end = End::high;
+  std::unique_ptr<StageWeights> prefetched;
+};
+
 class DeviceSite final : public Site {
  public:
-  // `next` comes with this visit's prefetched weights, if any, and leaves with the next visit's.
-  DeviceSite(const Visit& visit, Lanes& lanes, WorkQueue<Visit>& queue,
-             std::unique_ptr<StageWeights>& next)
+  DeviceSite(const Visit& visit, Lanes& lanes, WorkQueue<Visit>& queue, Legacy& legacy)
       : visit_(visit),
         lanes_(lanes),
         queue_(queue),
-        next_(next),
-        weights_(take_over(next)),
+        next_(legacy.prefetched),
+        weights_(take_over(legacy)),
         allocator_(*lanes.device, weights_->end()),
         courier_(lanes, allocator_, visit.stage.inbox_bytes) {
     weights_->allocate();
@@ -46,12 +50,16 @@ class DeviceSite final : public Site {
   }
 
  private:
-  // With nothing prefetched, a visit starts at the low end: a CPU device's other pages then stay
-  // untouched, and cost no memory.
-  std::unique_ptr<StageWeights> take_over(std::unique_ptr<StageWeights>& prefetched) const {
-    std::unique_ptr<StageWeights> weights = std::move(prefetched);
-    if (weights && weights->has_prefetched()) return weights;
-    return std::make_unique<StageWeights>(visit_, lanes_, End::low);
+  // Visits alternate ends, so that none waits for the memory of the one before. A CPU device that
+  // has prefetched nothing goes back to the low end: pages that stay untouched cost no memory.
+  std::unique_ptr<StageWeights> take_over(Legacy& legacy) const {
+    std::unique_ptr<StageWeights> weights = std::move(legacy.prefetched);
+    if (!weights || !weights->has_prefetched()) {
+      const End end = lanes_.device->kind() == DeviceKind::cpu ? End::low : opposite(legacy.end);
+      weights = std::make_unique<StageWeights>(visit_, lanes_, end);
+    }
+    legacy.end = weights->end();
+    return weights;
   }
 
   const Visit& visit_;
@@ -70,11 +78,11 @@ DeviceWorker::DeviceWorker(std::shared_ptr<Device> device, std::shared_ptr<HostP
     : lanes_(std::move(device), std::move(pool)), thread_([this] { serve(); }) {}
 
 void DeviceWorker::serve() {
-  std::unique_ptr<StageWeights> prefetched;
+  Legacy legacy;
   while (const std::optional<Visit> visit = visits_.pop()) {
     std::exception_ptr error;
     try {
-      DeviceSite site(*visit, lanes_, visits_, prefetched);
+      DeviceSite site(*visit, lanes_, visits_, legacy);
       run_visit(*visit, site);
     } catch (...) {
       error = std::current_exception();

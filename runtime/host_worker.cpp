@@ -16,7 +16,7 @@ class HostSite final : public Site {
       for (std::size_t i = 0; i < uses.size(); ++i) {
         ParameterBlock& block = *uses[i].block;
         uses[i].wait_for_update();
-        bindings.push_back({&block, block.weights()});
+        bindings.emplace_back(uses[i].binding()).weights = block.weights();
         if (!backward || !uses[i].needs_gradient) continue;
         bindings.back().sparse_gradient = &visit.call->share(layer, i).sparse;
         if (uses[i].writes_gradient)

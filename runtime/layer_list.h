@@ -3,6 +3,7 @@
 #include <future>
 #include <vector>
 
+#include "rondo/core/context.h"
 #include "rondo/core/parameter_block.h"
 
 namespace rondo {
@@ -16,10 +17,12 @@ struct BlockUse {
   /// No later layer uses the block, so this gradient is written to the host, and those of earlier
   /// layers are added to it.
   bool writes_gradient = false;
-  /// Parameters whose gradient is discarded: a fused product makes one for all its parts.
+  /// As they were when the call was made.
   std::vector<Parameter> frozen;
 
   std::size_t weight_bytes() const { return block->elements() * size_of(block->dtype()); }
+  /// With no tensors yet. It refers to this use.
+  Binding binding() const { return {.block = block.get(), .frozen = frozen}; }
   bool is_updated() const;
   void wait_for_update() const;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <future>
 #include <memory>
 #include <vector>
@@ -12,10 +11,6 @@
 namespace rondo {
 
 class Scheduler;
-
-/// One value for each micro-batch, with tensors in host memory. They may differ in their tensors'
-/// sizes and in their numbers, but not in their structure.
-using MicroBatches = std::vector<Value>;
 
 struct StepOptions {
   /// Gradients are scaled down to at most this norm. 0 means no clipping.
@@ -45,8 +40,8 @@ class Pipeline {
   /// Waits for the work that is queued.
   ~Pipeline();
 
-  /// Computes the gradients, and gives the sum of the micro-batches' losses. Each call needs a
-  /// `step` before the next.
+  /// Computes the gradients, and gives the sum of the micro-batches' losses. Unless it fails, a
+  /// call needs a `step` before the next one on the same parameters.
   std::shared_future<double> forward_backward(const MicroBatches& inputs,
                                               const MicroBatches& labels,
                                               std::shared_ptr<const Loss> loss);

@@ -10,12 +10,13 @@ namespace rondo {
 namespace {
 
 // Layers are measured alone and at their largest. Among other layers' tensors, or with fewer
-// tokens, first fit can leave other gaps.
-constexpr std::size_t with_gaps(std::size_t bytes, std::size_t share) {
-  return aligned_size(bytes + bytes / share);
-}
+// tokens, first fit can leave other gaps. Room for those is added as one part in so many.
 constexpr std::size_t kKeptGapShare = 8;
 constexpr std::size_t kScratchGapShare = 4;
+
+// Only a visit's first micro-batch can follow the update layer by layer; the others wait until the
+// whole stage is updated. With one device, no other stage runs meanwhile, so stages are kept short.
+constexpr int kMostLayersBehindUpdate = 3;
 
 // A layer without products still reads and writes its tensors.
 constexpr double kFlopsPerByte = 16;
@@ -83,10 +84,12 @@ Plan cut(const PlanRequest& request, double max_flops) {
       tail.push_back(grow_stage(request, StageKind::backward, end, lowest, max_flops, memory / 2));
     }
   }
+  const bool follows_update = trains(request) && request.devices == 1 && request.micro_batches > 1;
   Plan plan;
   for (int begin = first; begin < forward_end; begin = plan.back().end) {
-    plan.push_back(
-        grow_stage(request, StageKind::forward, begin, forward_end, max_flops, memory / 2));
+    const int bound =
+        follows_update ? std::min(forward_end, begin + kMostLayersBehindUpdate) : forward_end;
+    plan.push_back(grow_stage(request, StageKind::forward, begin, bound, max_flops, memory / 2));
   }
   plan.insert(plan.end(), tail.begin(), tail.end());
   return plan;
@@ -114,11 +117,25 @@ void check_fit(const PlanRequest& request) {
 
 }  // namespace
 
+void LayerCost::cover(const LayerCost& other) {
+  for (const auto bytes :
+       {&LayerCost::input_bytes, &LayerCost::label_bytes, &LayerCost::output_bytes,
+        &LayerCost::forward_bytes, &LayerCost::kept_bytes, &LayerCost::backward_bytes,
+        &LayerCost::largest_block, &LayerCost::weight_bytes, &LayerCost::gradient_bytes}) {
+    this->*bytes = std::max(this->*bytes, other.*bytes);
+  }
+  for (const auto flops :
+       {&LayerCost::forward_flops, &LayerCost::backward_flops, &LayerCost::fused_flops}) {
+    this->*flops = std::max(this->*flops, other.*flops);
+  }
+}
+
 Stage make_stage(const PlanRequest& request, StageKind kind, int begin, int end) {
   const std::span<const LayerCost> layers = request.layers.subspan(begin, end - begin);
   std::size_t state = 0;
   std::size_t kept = 0;
   std::size_t scratch = 0;
+  std::size_t largest_block = 0;
   std::size_t widest = 0;
   std::size_t inputs = 0;
   for (const LayerCost& layer : layers) {
@@ -126,6 +143,7 @@ Stage make_stage(const PlanRequest& request, StageKind kind, int begin, int end)
     state += layer.weight_bytes + (backward ? layer.gradient_bytes : 0);
     scratch = std::max(scratch, backward ? layer.backward_bytes : layer.forward_bytes);
     if (kind == StageKind::fused && &layer != &layers.back()) kept += layer.kept_bytes;
+    largest_block = std::max(largest_block, layer.largest_block);
     widest = std::max({widest, layer.input_bytes, layer.output_bytes});
     inputs += layer.input_bytes;
   }
@@ -134,14 +152,12 @@ Stage make_stage(const PlanRequest& request, StageKind kind, int begin, int end)
                                 : layers.front().input_bytes + layers.back().label_bytes;
   // Beside a layer's own tensors: one from its neighbour, and one on its way to the host.
   scratch += 2 * widest;
+  // One tensor in the wrong place can leave a gap just too small for the largest.
+  const std::size_t gaps =
+      kept / kKeptGapShare + std::max(scratch / kScratchGapShare, largest_block);
   // The next micro-batch is uploaded while this one runs.
-  return {kind,
-          begin,
-          end,
-          false,
-          inbox,
-          state + 2 * aligned_size(inbox + 1) + with_gaps(kept, kKeptGapShare) +
-              with_gaps(scratch, kScratchGapShare)};
+  return {kind,  begin, end,
+          false, inbox, state + 2 * aligned_size(inbox + 1) + aligned_size(kept + scratch + gaps)};
 }
 
 Plan with_host_stages(const PlanRequest& request, Plan stages) {

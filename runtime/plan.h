@@ -24,12 +24,16 @@ struct LayerCost {
   std::size_t kept_bytes = 0;
   /// The peak of a recorded forward pass and its backward pass.
   std::size_t backward_bytes = 0;
+  std::size_t largest_block = 0;
 
   double forward_flops = 0;
   /// Of a recomputed forward pass and its backward pass.
   double backward_flops = 0;
   /// Of a kept forward pass and its backward pass.
   double fused_flops = 0;
+
+  /// Raises each figure to the other's.
+  void cover(const LayerCost& other);
 };
 
 enum class StageKind {

@@ -10,14 +10,36 @@
 namespace rondo {
 namespace {
 
-Value largest_of(std::span<const Value> inputs, std::span<const Value> labels) {
-  std::optional<Value> largest;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Value pair = Value::List{inputs[i], labels.empty() ? Value() : labels[i]};
-    largest = envelope(largest.value_or(pair), pair);
+// Each is a list of an input and its labels.
+std::vector<Value> pair_up(std::span<const Value> inputs, std::span<const Value> labels) {
+  std::vector<Value> pairs;
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    pairs.emplace_back(Value::List{inputs[i], labels.empty() ? Value() : labels[i]});
+  return pairs;
+}
+
+std::vector<LayerCost> profile_pair(const LayerList& layers, const Value& pair) {
+  return profile(layers, pair.list()[0], pair.list()[1]);
+}
+
+Value largest_of(const std::vector<Value>& pairs) {
+  std::optional<Value> largest = pairs.front();
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    largest = envelope(*largest, pairs[i]);
     RONDO_CHECK(largest, "micro-batch {} differs from the first in its structure or dtypes", i);
   }
   return *largest;
+}
+
+std::vector<LayerCost> profile_each(const LayerList& layers, const std::vector<Value>& pairs) {
+  std::vector<LayerCost> costs(layers.size());
+  for (auto pair = pairs.begin(); pair != pairs.end(); ++pair) {
+    const auto is_alike = [&](const Value& other) { return same_sizes(*pair, other); };
+    if (std::any_of(pairs.begin(), pair, is_alike)) continue;
+    const std::vector<LayerCost> own = profile_pair(layers, *pair);
+    for (std::size_t layer = 0; layer < costs.size(); ++layer) costs[layer].cover(own[layer]);
+  }
+  return costs;
 }
 
 std::size_t host_bytes(const LayerList& layers, const PlanRequest& request, const Plan& plan) {
@@ -52,33 +74,38 @@ std::size_t host_bytes(const LayerList& layers, const PlanRequest& request, cons
 Footprint Planner::plan(const LayerList& layers, std::span<const Value> inputs,
                         std::span<const Value> labels, PlanRequest machine,
                         const Strategy& strategy) {
-  std::vector<bool> trained;
-  for (const ListedLayer& layer : layers.layers) {
-    for (const BlockUse& use : layer.blocks) trained.push_back(use.needs_gradient);
-  }
-  const std::shared_ptr<const Loss>& loss = layers.layers.back().loss;
-  const Value own = largest_of(inputs, labels);
-  const std::optional<Value> widened = !costs_.empty() && loss == loss_ && trained == trained_
-                                           ? envelope(largest_, own)
-                                           : std::nullopt;
-
-  // Nothing is kept unless planning succeeds, so a micro-batch that was too large leaves no mark.
-  const Value largest = widened.value_or(own);
-  std::vector<LayerCost> costs = widened && same_sizes(largest, largest_)
-                                     ? costs_
-                                     : profile(layers, largest.list()[0], largest.list()[1]);
-  machine.layers = costs;
   machine.host_layers = layers.host_layers;
   machine.first_trained = layers.first_trained;
   machine.micro_batches = static_cast<int>(inputs.size());
-  Footprint footprint{strategy(machine)};
-  footprint.host_bytes = host_bytes(layers, machine, footprint.plan);
+  const auto plan_with = [&](const std::vector<LayerCost>& costs) {
+    machine.layers = costs;
+    Footprint footprint{strategy(machine)};
+    footprint.host_bytes = host_bytes(layers, machine, footprint.plan);
+    return footprint;
+  };
 
-  loss_ = loss;
-  trained_ = std::move(trained);
-  largest_ = largest;
-  costs_ = std::move(costs);
-  return footprint;
+  Measured next{.loss = layers.layers.back().loss};
+  for (const ListedLayer& layer : layers.layers) {
+    for (const BlockUse& use : layer.blocks)
+      next.frozen.insert(next.frozen.end(), use.frozen.begin(), use.frozen.end());
+  }
+  const std::vector<Value> pairs = pair_up(inputs, labels);
+  const Value own = largest_of(pairs);
+  const bool same_layers = next.loss == measured_.loss && next.frozen == measured_.frozen;
+  const std::optional<Value> widened =
+      same_layers ? envelope(measured_.largest, own) : std::nullopt;
+  next.largest = widened.value_or(own);
+  next.costs = widened && same_sizes(next.largest, measured_.largest)
+                   ? measured_.costs
+                   : profile_pair(layers, next.largest);
+  try {
+    Footprint footprint = plan_with(next.costs);
+    measured_ = std::move(next);
+    return footprint;
+  } catch (const LayerTooLarge&) {
+    // Many short rows and a few long ones can each fit, where many long ones would not.
+    return plan_with(profile_each(layers, pairs));
+  }
 }
 
 }  // namespace rondo

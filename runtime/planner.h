@@ -26,10 +26,14 @@ class Planner {
                  std::span<const Value> labels, PlanRequest machine, const Strategy& strategy);
 
  private:
-  std::shared_ptr<const Loss> loss_;
-  std::vector<bool> trained_;  // for each block of each layer
-  Value largest_;              // a list of an input and its labels
-  std::vector<LayerCost> costs_;
+  struct Measured {
+    std::shared_ptr<const Loss> loss;
+    std::vector<Parameter> frozen;
+    Value largest;  // a list of an input and its labels
+    std::vector<LayerCost> costs;
+  };
+
+  Measured measured_;
 };
 
 }  // namespace rondo

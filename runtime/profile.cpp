@@ -28,6 +28,22 @@ class Scratchpad {
   Stream& stream_ = device_->add_stream();
 };
 
+// Notes the largest block that is asked for.
+class Watcher final : public Allocator {
+ public:
+  explicit Watcher(Allocator& allocator) : allocator_(allocator) {}
+
+  std::shared_ptr<Storage> allocate(std::size_t bytes, Stream& stream) override {
+    largest_ = std::max(largest_, bytes);
+    return allocator_.allocate(bytes, stream);
+  }
+  std::size_t largest() const { return largest_; }
+
+ private:
+  Allocator& allocator_;
+  std::size_t largest_ = 0;
+};
+
 std::vector<Value> leaves_of(const Value& value) {
   std::vector<Value> leaves;
   value.for_each_leaf([&](const Value& leaf) { leaves.push_back(leaf); });
@@ -48,6 +64,7 @@ struct Measurement {
   std::size_t gradient_bytes = 0;
   std::size_t kept_bytes = 0;
   std::size_t peak_bytes = 0;
+  std::size_t largest_block = 0;
   double flops = 0;
 };
 
@@ -58,8 +75,8 @@ Measurement measure(const LayerList& layers, int index, const Value& input, cons
   std::vector<Binding> bindings;
   for (const BlockUse& use : layers[index].blocks) {
     const Shape shape = {use.block->elements()};
-    Binding& binding =
-        bindings.emplace_back(Binding{use.block.get(), pad.tensor(shape, use.block->dtype())});
+    Binding& binding = bindings.emplace_back(use.binding());
+    binding.weights = pad.tensor(shape, use.block->dtype());
     result.weight_bytes += bytes_of(binding.weights);
     if (!use.needs_gradient) continue;
     binding.gradient = pad.tensor(shape, DType::fp32);
@@ -70,7 +87,8 @@ Measurement measure(const LayerList& layers, int index, const Value& input, cons
   const Tensor sum_of_squares = pad.tensor({}, DType::fp64);
   const std::size_t before = pad.device().bytes_in_use();
 
-  Pass pass(layers, index, pad.stream(), pad.device(), bindings);
+  Watcher watcher(pad.device());
+  Pass pass(layers, index, pad.stream(), watcher, bindings);
   Value output = pass.forward(resident_input, resident_labels, options);
   result.output = shapes_of(output);
   result.save_points = pass.save_points();
@@ -91,6 +109,7 @@ Measurement measure(const LayerList& layers, int index, const Value& input, cons
     }
   }
   result.peak_bytes = pad.device().reach() - before;
+  result.largest_block = watcher.largest();
   result.flops = pass.flops();
   return result;
 }
@@ -149,6 +168,7 @@ std::vector<LayerCost> profile(const LayerList& layers, const Value& input, cons
                      .forward_bytes = plain.peak_bytes,
                      .kept_bytes = kept.kept_bytes,
                      .backward_bytes = kept.peak_bytes,
+                     .largest_block = kept.largest_block,
                      .forward_flops = plain.flops,
                      .backward_flops = recomputed.flops,
                      .fused_flops = kept.flops});

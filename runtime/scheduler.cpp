@@ -60,6 +60,15 @@ std::vector<std::shared_ptr<ParameterBlock>> trained_blocks(const LayerList& lay
   return blocks;
 }
 
+bool has_failed(const std::shared_future<StepResult>& verdict) {
+  try {
+    if (verdict.wait_for(std::chrono::seconds(0)) == std::future_status::ready) verdict.get();
+    return false;
+  } catch (...) {
+    return true;
+  }
+}
+
 // One `exact` update, on the update thread. Each block's weights are released to the next call as
 // soon as they are written, or known to stay as they are.
 struct UpdateTask {
@@ -128,10 +137,13 @@ void Scheduler::start(const CallRequest& request,
                       std::function<void(const MicroBatches&)> on_outputs,
                       std::function<void(const std::exception_ptr&)> on_error) {
   const bool trains = request.with_gradients;
-  RONDO_CHECK(!trains || !pending_,
-              "forward_backward was called twice with no step in between. Give one call all of a "
-              "step's micro-batches.");
+  if (trains && pending_ && has_failed(pending_->verdict)) pending_.reset();
   LayerList layers = list_layers(layers_, request.loss, trains);
+  std::vector<std::shared_ptr<ParameterBlock>> blocks = trained_blocks(layers);
+  const auto is_claimed = [](const auto& block) { return block->gradient_is_claimed(); };
+  RONDO_CHECK(!(trains && pending_) && std::none_of(blocks.begin(), blocks.end(), is_claimed),
+              "forward_backward was called twice on the same parameters with no step in between. "
+              "Give one call all of a step's micro-batches.");
   check_initialized(layers);
   Footprint footprint = plan(layers, request);
 
@@ -153,7 +165,11 @@ void Scheduler::start(const CallRequest& request,
 
   const auto verdict = std::make_shared<std::promise<StepResult>>();
   const auto done = std::make_shared<std::promise<void>>();
-  if (trains) pending_ = {trained_blocks(call->layers()), verdict->get_future()};
+  if (trains) {
+    pending_ = std::make_shared<PendingGradient>(
+        PendingGradient{std::move(blocks), verdict->get_future()});
+    for (const auto& block : pending_->blocks) block->claim_gradient(pending_);
+  }
   in_flight_.push_back(done->get_future());
   workers_->start(call, [call, trains, verdict, done, &pool, on_outputs = std::move(on_outputs),
                          on_error = std::move(on_error)] {
@@ -166,8 +182,8 @@ void Scheduler::start(const CallRequest& request,
       verdict->set_value({norm, trains && !std::isfinite(norm + add_losses(outputs))});
       done->set_value();
     } catch (...) {
+      verdict->set_exception(std::current_exception());  // first, for a caller who retries at once
       on_error(std::current_exception());
-      verdict->set_exception(std::current_exception());
       done->set_exception(std::current_exception());
     }
   });

@@ -68,7 +68,7 @@ class Scheduler {
   Planner inference_planner_;
   std::uint64_t steps_ = 0;
   std::uint64_t inferences_ = 0;
-  std::optional<PendingGradient> pending_;
+  std::shared_ptr<const PendingGradient> pending_;
   std::deque<std::future<void>> in_flight_;  // calls and updates
   std::exception_ptr first_error_;
 };

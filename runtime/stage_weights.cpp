@@ -26,7 +26,7 @@ StageWeights::StageWeights(const Visit& visit, Lanes& lanes, End end)
     state.first_resident = residents_.size();
     state.bindings.reserve(uses.size());
     for (const BlockUse& use : uses) {
-      residents_.push_back({&use, &state.bindings.emplace_back(Binding{use.block.get()})});
+      residents_.push_back({&use, &state.bindings.emplace_back(use.binding())});
     }
   }
 }
@@ -111,6 +111,7 @@ void StageWeights::send_gradients(int layer) {
     const Resident& resident = residents_[state.first_resident + i];
     const Tensor& sum = resident.binding->gradient;
     if (!sum.defined()) continue;
+    // A fused product makes a gradient for all its parts.
     for (const Parameter& frozen : resident.use->frozen) {
       const Tensor part = view(sum, state_of(frozen).offset(), frozen.shape());
       lanes_.compute.zero(address_of(part), part.bytes());

@@ -19,11 +19,16 @@ CudaStream& as_cuda(Stream& stream) { return static_cast<CudaStream&>(stream); }
 // as nothing on the host refers to them.
 class CudaStream::EventPool {
  public:
+  explicit EventPool(int index) : index_(index) {}
   ~EventPool() {
+    select();
     for (const auto& list : idle_) {
       for (cudaEvent_t event : list) cudaEventDestroy(event);
     }
   }
+
+  // On a thread that has chosen no device, CUDA would start a context on the first card.
+  void select() const { cudaSetDevice(index_); }
 
   cudaEvent_t take(Waiter waiter) {
     const std::lock_guard lock(mutex_);
@@ -46,6 +51,7 @@ class CudaStream::EventPool {
   }
 
  private:
+  int index_;
   std::mutex mutex_;
   std::vector<cudaEvent_t> idle_[2];
 };
@@ -62,8 +68,14 @@ class CudaEvent final : public Event::State {
   ~CudaEvent() override { pool_->give_back(event_, waiter_); }
 
   cudaEvent_t handle() const { return event_; }
-  void synchronize() const override { check_cuda(cudaEventSynchronize(event_), "queued work"); }
-  bool is_complete() const override { return cudaEventQuery(event_) != cudaErrorNotReady; }
+  void synchronize() const override {
+    pool_->select();
+    check_cuda(cudaEventSynchronize(event_), "queued work");
+  }
+  bool is_complete() const override {
+    pool_->select();
+    return cudaEventQuery(event_) != cudaErrorNotReady;
+  }
 
  private:
   std::shared_ptr<CudaStream::EventPool> pool_;
@@ -74,7 +86,9 @@ class CudaEvent final : public Event::State {
 }  // namespace
 
 CudaStream::CudaStream(const Device& device, int index)
-    : Stream(DeviceKind::cuda, &device), index_(index), events_(std::make_shared<EventPool>()) {
+    : Stream(DeviceKind::cuda, &device),
+      index_(index),
+      events_(std::make_shared<EventPool>(index)) {
   check_cuda(cudaSetDevice(index_), "selecting a device");
   check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
 }

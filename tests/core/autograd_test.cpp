@@ -124,15 +124,17 @@ TEST_P(Autograd, ParametersAddIntoTheirBlocksFp32Sum) {
   const Parameter frozen = module->add_parameter("frozen", {2}, {.mean = 3});
   const Parameter weight = module->add_parameter("weight", {2}, {.mean = 5});
   initialize({module}, DType::bf16, 0);
-  frozen.set_trainable(false);
   ParameterBlock& block = *state_of(weight).block();
   EXPECT_THAT(error_of([&] { twice(weight); }), HasSubstr("inside a layer"));
 
   const Context unbound = enter({});
   EXPECT_THAT(error_of([&] { twice(weight); }), HasSubstr("does not declare"));
   // bf16 could not tell 1003 from 1004.
-  const Binding binding{&block, upload(block.weights()),
-                        full({block.elements()}, DType::fp32, 1000)};
+  const Binding binding{&block,
+                        upload(block.weights()),
+                        full({block.elements()}, DType::fp32, 1000),
+                        nullptr,
+                        {&frozen, 1}};
   const Context context = enter({.bindings = {&binding, 1}, .tape = &tape_});
   const Tensor out = plus(plus(twice(weight), weight), frozen);
   EXPECT_THAT(floats_of(out), ElementsAre(18, 18));

@@ -122,7 +122,78 @@ TEST_P(Pipelines, CopyTheirInputsAndOutliveTheOptimizer) {
   EXPECT_EQ(loss.get(), expected);
 }
 
+TEST_P(Pipelines, FreezeAParameterOnlyForLaterCalls) {
+  std::atomic<bool> may_run = true;
+  model_.layers.insert(model_.layers.begin() + 1,
+                       std::make_shared<Probe>([&] { may_run.wait(false); }));
+  Pipeline pipeline(two_workers(), model_.layers);
+  const auto queue_step = [&] {
+    pipeline.forward_backward(batch_.inputs, batch_.labels, model_.loss);
+    return pipeline.step(optimizer_);
+  };
+  optimizer_.set_lr(0);
+  const double norm = queue_step().get().grad_norm;
+  may_run = false;
+  const auto queued = queue_step();
+  model_.parameters[4].set_trainable(false);
+  may_run = true;
+  may_run.notify_all();
+  EXPECT_EQ(queued.get().grad_norm, norm);
+  EXPECT_LT(queue_step().get().grad_norm, norm);
+}
+
 INSTANTIATE_ON_EACH_DEVICE(Pipelines);
+
+// One tensor dwarfs the others, which is the worst case for gaps in the arena.
+class Bulge final : public Layer {
+ public:
+  Value forward(const Value& x) const override {
+    return add(x.tensor(), linear(linear(x.tensor(), up_), down_));
+  }
+
+ private:
+  Parameter up_ = add_parameter("up", {256, 16}, {});
+  Parameter down_ = add_parameter("down", {16, 256}, {});
+};
+
+class Fitting : public testing::Test {
+ protected:
+  Fitting() { initialize({layers_[0]}, DType::fp32, 0); }
+
+  static MicroBatches inputs(const std::vector<Shape>& shapes) {
+    MicroBatches values;
+    for (const Shape& shape : shapes) values.push_back(Tensor::zeros(shape, DType::fp32));
+    return values;
+  }
+
+  Layers layers_ = {std::make_shared<Bulge>()};
+};
+
+TEST_F(Fitting, HoldsAtTheLeastMemoryThatThePlannerAccepts) {
+  std::mt19937 random(0);
+  for (int round = 0; round < 20; ++round) {
+    std::vector<Shape> shapes(5);
+    for (Shape& shape : shapes) shape = {static_cast<std::int64_t>(500 + random() % 500), 16};
+    std::size_t least = 1;
+    try {
+      Pipeline(Runtime({"cpu", least}), layers_).forward(inputs(shapes));
+    } catch (const LayerTooLarge& error) {
+      least = error.needed();
+    }
+    EXPECT_NO_THROW(Pipeline(Runtime({"cpu", least}), layers_).forward(inputs(shapes)).get());
+  }
+}
+
+TEST_F(Fitting, HoldsForShapesThatAreLargeInDifferentDimensions) {
+  Pipeline pipeline(Runtime({"cpu", kMemory}), layers_);
+  const Shape many = {64, 32, 16};
+  const Shape long_ones = {2, 1024, 16};
+  for (const std::vector<Shape>& shapes :
+       std::vector<std::vector<Shape>>{{many}, {long_ones}, {many, long_ones}}) {
+    EXPECT_EQ(pipeline.forward(inputs(shapes)).get()[0].tensor().shape(), shapes[0]);
+  }
+  EXPECT_THROW(pipeline.forward(inputs({{64, 1024, 16}})), LayerTooLarge);
+}
 
 TEST(Visits, GoRoundTheDevicesAndReplayTheirRandomKeys) {
   struct Sighting {
@@ -184,20 +255,29 @@ TEST(Pipeline, NamesEachMisuse) {
   const ToyBatch batch = ToyModel::draw_batch(random, 2);
   Pipeline pipeline(runtime, model.layers);
   AdamW optimizer(model.parameters);
-  const auto run = [&](const MicroBatches& inputs, const MicroBatches& labels) {
-    return error_of([&] { pipeline.forward_backward(inputs, labels, model.loss).get(); });
+  const auto run = [&](const Value::List& inputs, const Value::List& labels) {
+    return error_of([&] {
+      pipeline.forward_backward(MicroBatches(inputs), MicroBatches(labels), model.loss).get();
+    });
   };
+  const Value& input = batch.inputs[0];
+  const Value& labels = batch.labels[0];
   EXPECT_THAT(error_of([&] { pipeline.step(optimizer); }), HasSubstr("forward_backward first"));
   EXPECT_THAT(run({}, {}), HasSubstr("at least one micro-batch"));
-  EXPECT_THAT(run(batch.inputs, {batch.labels[0]}), HasSubstr("2 micro-batches of inputs, but 1"));
-  EXPECT_THAT(run({batch.inputs[0], 3}, batch.labels), HasSubstr("micro-batch 1 differs"));
-  EXPECT_THAT(run({Tensor::from<float>({1})}, {batch.labels[0]}),
-              HasSubstr("ids must be an int32"));
-  EXPECT_THAT(
-      run({Tensor::from<std::int32_t>(std::vector<std::int32_t>(1'000'000))}, {batch.labels[0]}),
-      HasSubstr("too large for the device"));
-  EXPECT_THAT(run({Tensor::from<std::int32_t>({99})}, {batch.labels[0]}), HasSubstr("the id 99"));
-  EXPECT_THAT(run(batch.inputs, batch.labels), HasSubstr("twice"));
+  EXPECT_THAT(run({input, input}, {labels}), HasSubstr("2 micro-batches of inputs, but 1"));
+  EXPECT_THAT(run({input, 3}, {labels, labels}), HasSubstr("micro-batch 1 differs"));
+  EXPECT_THAT(run({Tensor::from<float>({1})}, {labels}), HasSubstr("ids must be an int32"));
+  EXPECT_THAT(run({Tensor::zeros({1'000'000}, DType::int32)}, {labels}),
+              HasSubstr("too large for the device"));
+  EXPECT_THAT(run({Tensor::from<std::int32_t>({99})}, {labels}), HasSubstr("the id 99"));
+
+  pipeline.forward_backward(batch.inputs, batch.labels, model.loss);  // a failed call needs no step
+  EXPECT_THAT(run({input}, {labels}), HasSubstr("twice"));
+  Pipeline other(runtime, model.layers);
+  const auto run_other = [&] { other.forward_backward(batch.inputs, batch.labels, model.loss); };
+  EXPECT_THAT(error_of(run_other), HasSubstr("twice"));
+  pipeline.step(optimizer);
+  EXPECT_NO_THROW(run_other());
 
   Layers late_host = model.layers;
   late_host.push_back(std::make_shared<Probe>([] {}, true));

@@ -43,6 +43,13 @@ TEST(Plan, RecomputesNothingOnOneDeviceThatHoldsAll) {
             "FB 1-7");
 }
 
+TEST(Plan, KeepsForwardStagesShortOnOneDeviceSoThatTheyFollowTheUpdate) {
+  const std::vector<LayerCost> layers = equal_layers(12);
+  const Plan plan =
+      make_plan({.layers = layers, .micro_batches = 8, .device_memory = 1950 * kMebibyte});
+  EXPECT_EQ(to_string(plan), "F 0-2, F 3-5, F 6, FB 7-11, B 5-6, B 3-4, B 1-2, B 0");
+}
+
 TEST(Plan, CutsForwardAndBackwardDifferentlyToKeepDevicesBusy) {
   const std::vector<LayerCost> layers = equal_layers(34);
   const PlanRequest request{

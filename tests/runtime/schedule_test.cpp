@@ -76,8 +76,8 @@ std::vector<double> train(const ToyOptions& options, const std::vector<ToyBatch>
 std::size_t least_memory(const ToyOptions& options, const std::vector<ToyBatch>& batches) {
   ToyBatch all;
   for (const ToyBatch& batch : batches) {
-    all.inputs.insert(all.inputs.end(), batch.inputs.begin(), batch.inputs.end());
-    all.labels.insert(all.labels.end(), batch.labels.begin(), batch.labels.end());
+    for (const Value& input : batch.inputs) all.inputs.push_back(input);
+    for (const Value& labels : batch.labels) all.labels.push_back(labels);
   }
   const ToyModel model(options);
   Pipeline pipeline(Runtime({.devices = "cpu", .device_memory = 1}), model.layers);
@@ -204,8 +204,10 @@ TEST(HostMemory, IsWhatThePlanSaysAndStaysSo) {
   AdamW optimizer(model.parameters);
   // All of one size, so that the plan's figure has no slack from smaller micro-batches.
   ToyBatch batch = ToyModel::draw_batch(random, 1);
-  batch.inputs.resize(200, Value(batch.inputs[0]));
-  batch.labels.resize(200, Value(batch.labels[0]));
+  for (int i = 1; i < 200; ++i) {
+    batch.inputs.push_back(batch.inputs[0]);
+    batch.labels.push_back(batch.labels[0]);
+  }
   const Footprint planned =
       scheduler_of(pipeline).plan({batch.inputs, batch.labels, model.loss, true});
   for (int step = 0; step < 6; ++step) {

@@ -102,8 +102,8 @@ ToyBatch ToyModel::draw_batch(std::mt19937& random, int micro_batches) {
       rows.push_back(row);
       targets.push_back(static_cast<std::int32_t>(random() % kVocabulary));
     }
-    batch.inputs.emplace_back(Tensor::from(ids));
-    batch.labels.emplace_back(Value::List{Tensor::from(rows), Tensor::from(targets)});
+    batch.inputs.push_back(Tensor::from(ids));
+    batch.labels.push_back(Value::List{Tensor::from(rows), Tensor::from(targets)});
   }
   return batch;
 }
