@@ -1,6 +1,7 @@
 rondo_library(PUBLIC_HEADERS train/train_on.h train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
                       PRIVATE nlohmann_json::nlohmann_json)
+target_compile_features(rondo_tools INTERFACE cxx_std_20)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(rondo ${cli_sources})
