@@ -52,6 +52,10 @@ ThreadPool::Scope::Scope(ThreadPool& pool) : outer_(std::exchange(current_pool, 
 
 ThreadPool::Scope::~Scope() { current_pool = outer_; }
 
+int parallel_threads() {
+  return current_pool != nullptr ? current_pool->threads() : tbb::info::default_concurrency();
+}
+
 void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t, std::int64_t)>& body) {
   const std::int64_t pieces = (count + grain - 1) / grain;

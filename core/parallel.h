@@ -37,6 +37,9 @@ class ThreadPool {
   std::unique_ptr<Arena> arena_;
 };
 
+/// How many threads this thread's `parallel_for` may use. No result may depend on it.
+int parallel_threads();
+
 /// Calls `body(begin, end)` on [0, grain), [grain, 2 grain), ... up to `count`, in any order and on
 /// any threads. The pieces never depend on the number of threads, so neither does a result that is
 /// combined piece by piece. Rethrows one of the body's exceptions.

@@ -1,12 +1,15 @@
 // Each task makes one tile of c, in passes over k. A pass widens its part of b into panels that
-// stay in L2, then runs strips of a, which stay in L1, across them. The sums gather in fp32, in c
-// itself or in a tile that is rounded into c once. A deep product with a small c, such as the
-// gradient of a head's input, has too few tiles for the threads, and is first cut into slices
-// along k.
+// stay in L2, then runs strips of a, which stay in L1, across them. While a strip runs, a piece of
+// what comes next is prefetched, and is packed right after it: rows a power of two apart share a
+// few cache sets, and would not stay for longer. The sums gather in fp32, in c itself or in a tile
+// that is rounded into c once. A deep product with a small c, such as the gradient of a head's
+// input, has too few tiles for the threads, and is first cut into slices along k.
 
 #include "rondo/kernels/matmul.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstring>
 
 #include "rondo/core/numeric.h"
 #include "rondo/core/parallel.h"
@@ -25,10 +28,10 @@ namespace {
 
 constexpr std::int64_t kMaxPassDepth = 256;
 constexpr std::int64_t kPassStride = kMaxPassDepth + kRowPadding;
-// Of a, widened at a time. Transposed, they are whole cache lines.
+// Of a transposed a, packed at a time: whole cache lines. Otherwise a band is one strip.
 constexpr std::int64_t kBandRows = 48;
 constexpr std::int64_t kBandSize = kBandRows * kPassStride;
-// Where part of a transposed factor is widened, before it is put in order.
+// Where part of a transposed b is widened, before it is put in order.
 constexpr std::int64_t kStagingSize = std::max<std::int64_t>(kPanelColumns, 16) * kPassStride;
 
 // The part [row, row + rows) x [column, column + columns) of a factor, as it is stored.
@@ -41,51 +44,66 @@ Submatrix<const void> stored_part(const MatrixOperand& factor, DType dtype, std:
   return {factor.data, dtype, row * factor.stride + column, factor.stride, rows, columns};
 }
 
-// Asks for a matrix a few cache lines at a time, so that they arrive while other work goes on.
+// Asks for a matrix in so many shares of its rows, so that they arrive while other work goes on.
 class Prefetcher {
  public:
-  explicit Prefetcher(const Submatrix<const void>& part)
-      : row_(static_cast<const char*>(element_at(part.data, part.dtype, part.first))),
-        row_bytes_(part.columns * static_cast<std::int64_t>(size_of(part.dtype))),
-        stride_(part.stride * static_cast<std::int64_t>(size_of(part.dtype))),
-        rows_left_(part.rows) {}
+  HWY_INLINE Prefetcher(const Submatrix<const void>& part, int shares)
+      : size_(part.dtype == DType::fp32 ? 4 : 2),
+        row_(reinterpret_cast<std::uintptr_t>(part.data) + part.first * size_),
+        row_bytes_(part.columns * size_),
+        stride_(part.stride * size_),
+        rows_left_(std::max(0, static_cast<int>(part.rows))),
+        share_((rows_left_ + shares - 1) / shares) {}
 
-  std::int64_t lines() const { return rows_left_ * (ceil_div(row_bytes_, kLineBytes) + 1); }
+  HWY_INLINE bool is_done() const { return rows_left_ <= 0; }
 
-  HWY_INLINE void advance(std::int64_t lines) {
-    for (; lines > 0 && rows_left_ > 0; --lines) {
-      __builtin_prefetch(row_ + std::min(done_, row_bytes_ - 1), 0, 2);
-      if (done_ < row_bytes_) {
-        done_ += kLineBytes;
-      } else {
-        done_ = 0;
-        if (--rows_left_ > 0) row_ += stride_;
-      }
+  HWY_INLINE void advance() {
+    for (int rows = std::min(share_, rows_left_); rows > 0; --rows, row_ += stride_) {
+#pragma GCC unroll 4
+      for (auto line = row_ & -kLineBytes; line < row_ + row_bytes_; line += kLineBytes)
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(*-int-to-ptr)
     }
+    rows_left_ -= share_;
   }
 
  private:
-  const char* row_;
-  std::int64_t row_bytes_, stride_, rows_left_;
-  std::int64_t done_ = 0;
+  std::int64_t size_;
+  std::uintptr_t row_;
+  std::int64_t row_bytes_, stride_;
+  int rows_left_, share_;
 };
 
-// Into strips that each hold their rows' elements side by side. A store that is wider than a strip
+void pack_a(const Submatrix<const void>& a, float* strip) {
+  const std::int64_t plain = a.dtype == DType::fp32 ? a.columns & -kLanes : 0;
+  for (std::int64_t index = 0; index < a.rows; ++index, strip += kPassStride) {
+    const float* floats = static_cast<const float*>(a.data) + a.first + index * a.stride;
+#pragma GCC unroll 8
+    for (std::int64_t i = 0; i < plain; i += kLanes) store(strip + i, load(floats + i));
+    const InputRow row = a.row(index);
+    for (std::int64_t i = plain; i < a.columns; i += kLanes) store(strip + i, row.load(i));
+  }
+}
+
+// Into strips that each hold their rows' elements side by side. A copy that is wider than a strip
 // is overwritten by the next.
-void pack_transposed_a(const Submatrix<const void>& a, float* staging, float* band) {
-  constexpr std::int64_t kStride = round_up(kBandRows + kLanes, kPanelColumns);
-  constexpr std::int64_t kRowsAtOnce = 32;
-  static_assert(kRowsAtOnce * kStride <= kStagingSize);
-  for (std::int64_t first = 0; first < a.rows; first += kRowsAtOnce) {
-    const Submatrix<const void> part = a.row_range(first, kRowsAtOnce);
-    widen(part, staging, kStride);
-    for (std::int64_t column = 0; column < a.columns; column += kStripRows) {
-      float* to = band + column * kPassStride + first * kStripRows;
-      for (std::int64_t row = 0; row < part.rows; ++row) {
-        for (std::int64_t i = 0; i < kStripRows; i += kLanes)
-          store(to + row * kStripRows + i, load(staging + row * kStride + column + i));
-      }
+void pack_transposed_a(const Submatrix<const void>& a, float* band) {
+  float widened[kBandRows] = {};
+  for (std::int64_t index = 0; index < a.rows; ++index, band += kStripRows) {
+    const float* from = widened;
+    if (a.dtype == DType::fp32 && a.columns == kBandRows) {
+      from = static_cast<const float*>(a.data) + a.first + index * a.stride;
+    } else {
+      const InputRow row = a.row(index);
+      for (std::int64_t i = 0; i < a.columns; i += kLanes) store(widened + i, row.load(i));
     }
+    constexpr std::int64_t kLast = kBandRows - kStripRows;
+    const hn::CappedTag<float, 8> eight;
+#pragma GCC unroll 8
+    for (std::int64_t column = 0; column < kLast; column += kStripRows) {
+      for (std::size_t i = 0; i < kStripRows; i += hn::Lanes(eight))
+        hn::StoreU(hn::LoadU(eight, from + column + i), eight, band + column * kPassStride + i);
+    }
+    std::memcpy(band + kLast * kPassStride, from + kLast, kStripRows * sizeof(float));
   }
 }
 
@@ -105,30 +123,26 @@ void pack_b(const Submatrix<const void>& b, bool transposed, float* staging, flo
 
 // The strides are constants here, which leaves the innermost loop nothing but its arithmetic.
 template <bool kTransposed>
-HWY_NOINLINE void multiply_band(TileProduct band, Prefetcher next) {
-  band.a_row_stride = kTransposed ? 1 : kPassStride;
-  band.a_column_stride = kTransposed ? kStripRows : 1;
-  band.b_stride = kPanelColumns;
-  const std::int64_t lines = ceil_div(
-      next.lines(), ceil_div(band.rows, kStripRows) * ceil_div(band.columns, kPanelColumns));
-  for (; band.rows >= kStripRows; band.rows -= kStripRows) {
-    const float* b = band.b;
-    for (std::int64_t column = 0; column < band.columns; column += kPanelColumns) {
-      next.advance(lines);
+HWY_NOINLINE void multiply_strip(TileProduct strip, const Submatrix<const void>& next_of_a,
+                                 const Submatrix<const void>& next_of_b) {
+  strip.a_row_stride = kTransposed ? 1 : kPassStride;
+  strip.a_column_stride = kTransposed ? kStripRows : 1;
+  strip.b_stride = kPanelColumns;
+  if (strip.rows < kStripRows) return multiply(strip);
 
-      for (int row = 0; row < kStripRows; ++row) {
-        const float* c = band.c + row * band.c_stride + column;
-        for (std::int64_t i = 0; i < kPanelColumns; i += kLineBytes / 4)
-          __builtin_prefetch(c + i, 1);
-      }
-      multiply_panel<kStripRows>(band, band.a, b, band.c + column);
-      b += band.b_panel_stride;
+  const auto panels = static_cast<int>(ceil_div(strip.columns, kPanelColumns));
+  Prefetcher a(next_of_a, panels);
+  Prefetcher b(next_of_b, panels);
+  for (int panel = 0; panel < panels; ++panel) {
+    float* c = strip.c + panel * kPanelColumns;
+    for (int row = 0; row < kStripRows; ++row) {
+      for (std::int64_t i = 0; i < kPanelColumns; i += kLineBytes / 4)
+        __builtin_prefetch(c + row * strip.c_stride + i, 1);
     }
-    band.a += kStripRows * kPassStride;
-    band.c += kStripRows * band.c_stride;
+    if (kTransposed || a.is_done()) b.advance();  // a row of a is a burst enough
+    a.advance();
+    multiply_panel<kStripRows>(strip, strip.a, strip.b + panel * strip.b_panel_stride, c);
   }
-
-  multiply(band);
 }
 
 }  // namespace
@@ -141,44 +155,59 @@ void multiply_tile(const Matmul& op) {
   const bool in_place = op.c_dtype == DType::fp32 && op.n % kPanelColumns == 0;
   const std::int64_t sums_stride = in_place ? op.c_stride : padded_columns + kRowPadding;
   const std::int64_t sums_size = in_place ? 0 : op.m * sums_stride;
-  Scratch scratch(kStagingSize + kBandSize + panels_size + sums_size);
+  Scratch scratch(kStagingSize + 2 * kBandSize + panels_size + sums_size);
   float* staging = scratch.take(kStagingSize);
   float* band = scratch.take(kBandSize);
+  float* next_band = op.a.transposed ? scratch.take(kBandSize) : band;
   float* panels = scratch.take(panels_size);
   float* sums = in_place ? static_cast<float*>(op.c) : scratch.take(sums_size);
   const Submatrix<void> c{op.c, op.c_dtype, 0, op.c_stride, op.m, op.n};
+  const std::int64_t band_rows = op.a.transposed ? kBandRows : kStripRows;
   const auto band_of_a = [&](std::int64_t row, std::int64_t k) {
     if (k >= op.k) return stored_part(op.a, op.dtype, 0, 0, 0, 0);
-    return stored_part(op.a, op.dtype, row, std::min(kBandRows, op.m - row), k,
+    return stored_part(op.a, op.dtype, row, std::min(band_rows, op.m - row), k,
                        std::min(pass_depth, op.k - k));
   };
+  const auto pass_of_b = [&](std::int64_t k) {
+    if (k >= op.k) return stored_part(op.b, op.dtype, 0, 0, 0, 0);
+    return stored_part(op.b, op.dtype, k, std::min(pass_depth, op.k - k), 0, op.n);
+  };
 
+  (op.a.transposed ? pack_transposed_a : pack_a)(band_of_a(0, 0), band);
   for (std::int64_t k = 0; k < op.k; k += pass_depth) {
     const std::int64_t depth = std::min(pass_depth, op.k - k);
-    pack_b(stored_part(op.b, op.dtype, k, depth, 0, op.n), op.b.transposed, staging, panels,
-           panel_stride);
-    for (std::int64_t row = 0; row < op.m; row += kBandRows) {
-      const std::int64_t rows = std::min(kBandRows, op.m - row);
-      const TileProduct product{.rows = rows,
+    pack_b(pass_of_b(k), op.b.transposed, staging, panels, panel_stride);
+    // The last strips fetch the next pass's b, the very last its first rows.
+    const Submatrix<const void> next_b = pass_of_b(k + pass_depth);
+    const std::int64_t b_share =
+        std::max<std::int64_t>(4, ceil_div(next_b.rows, ceil_div(op.m, kStripRows)));
+    for (std::int64_t first = 0; first < op.m; first += band_rows) {
+      const std::int64_t end = std::min(first + band_rows, op.m);
+      const auto next_a = end < op.m ? band_of_a(end, k) : band_of_a(0, k + pass_depth);
+      const std::int64_t a_share = ceil_div(next_a.rows, ceil_div(end - first, kStripRows));
+      for (std::int64_t row = first, done = 0; row < end; row += kStripRows, done += a_share) {
+        const TileProduct strip{.rows = std::min<std::int64_t>(kStripRows, end - row),
                                 .columns = op.n,
                                 .depth = depth,
-                                .a = band,
+                                .a = band + (row - first) * kPassStride,
                                 .b = panels,
                                 .c = sums + row * sums_stride,
                                 .c_stride = sums_stride,
                                 .accumulate = k > 0 || (in_place && op.accumulate),
                                 .b_panel_stride = panel_stride};
-      const Prefetcher next(row + rows < op.m ? band_of_a(row + rows, k)
-                                              : band_of_a(0, k + pass_depth));
-      if (op.a.transposed) {
-        pack_transposed_a(band_of_a(row, k), staging, band);
-        multiply_band<true>(product, next);
-      } else {
-        widen(band_of_a(row, k), band, kPassStride);
-        multiply_band<false>(product, next);
+        const auto of_a = next_a.row_range(done, a_share);
+        const auto of_b = next_b.row_range((op.m - 1 - row) / kStripRows * b_share, b_share);
+        if (op.a.transposed) {
+          multiply_strip<true>(strip, of_a, of_b);
+          pack_transposed_a(of_a, next_band + done * kStripRows);
+        } else {
+          multiply_strip<false>(strip, of_a, of_b);
+          pack_a(of_a, next_band);
+        }
+        if (!in_place && k + depth == op.k)
+          narrow(strip.c, sums_stride, c.row_range(row, kStripRows), op.accumulate);
       }
-      if (!in_place && k + depth == op.k)
-        narrow(sums + row * sums_stride, sums_stride, c.row_range(row, rows), op.accumulate);
+      std::swap(band, next_band);
     }
   }
 }
@@ -207,8 +236,8 @@ HWY_EXPORT(add_slices);
 
 constexpr std::int64_t kMaxTileRows = 1024;
 constexpr std::int64_t kMaxTileColumns = 256;
-// Below this, widening b for each tile would cost more than the threads gain.
-constexpr std::int64_t kMinTileRows = 256;
+// Below this, widening b for each piece of a tile would cost more than the threads gain.
+constexpr std::int64_t kMinPieceRows = 256;
 constexpr std::int64_t kMinSliceDepth = 2048;
 constexpr std::int64_t kWantedTasks = 32;
 
@@ -239,16 +268,26 @@ void Matmul::cpu() const {
   const std::int64_t slices = ceil_div(k, depth);
   const std::int64_t columns = even_part(n, kMaxTileColumns, 64);
   const std::int64_t across = ceil_div(n, columns);
-  const std::int64_t rows = even_part(
-      m, std::clamp(ceil_div(m * across * slices, kWantedTasks), kMinTileRows, kMaxTileRows), 6);
+  const std::int64_t rows = even_part(m, kMaxTileRows, 6);
   const std::int64_t tiles = ceil_div(m, rows) * across;
+  // Tall tiles are the quickest. The last one for each thread goes in pieces, so that all threads
+  // end together. No sum's order depends on that.
+  const std::int64_t whole = std::max<std::int64_t>(0, slices * tiles - parallel_threads());
+  const std::int64_t pieces = std::max<std::int64_t>(1, rows / kMinPieceRows);
+  const std::int64_t piece_rows = round_up(ceil_div(rows, pieces), 6);
 
-  parallel_for(slices * tiles, 1, [&](std::int64_t task, std::int64_t) {
-    const std::int64_t slice = task / tiles;
-    const std::int64_t row = task % tiles / across * rows;
-    const std::int64_t column = task % across * columns;
+  std::atomic<std::int64_t> next_task = 0;  // in order, which `parallel_for` does not keep
+  parallel_for(whole + (slices * tiles - whole) * pieces, 1, [&](std::int64_t, std::int64_t) {
+    const std::int64_t task = next_task++;
+    const bool is_piece = task >= whole;
+    const std::int64_t index = is_piece ? whole + (task - whole) / pieces : task;
+    const std::int64_t slice = index / tiles;
+    const std::int64_t top = index % tiles / across * rows;
+    const std::int64_t row = top + (is_piece ? (task - whole) % pieces * piece_rows : 0);
+    const std::int64_t column = index % across * columns;
     Matmul tile = *this;
-    tile.m = std::min(rows, m - row);
+    tile.m = std::min({row + (is_piece ? piece_rows : rows), top + rows, m}) - row;
+    if (tile.m <= 0) return;
     tile.n = std::min(columns, n - column);
     tile.k = std::min(depth, k - slice * depth);
     tile.a.data = element_of(a, dtype, row, slice * depth);

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "rondo/core/elementwise.h"
+#include "rondo/core/parallel.h"
 #include "rondo/kernels/cpu/relay.h"
 #include "rondo/kernels/gradient_norm.h"
 #include "rondo/kernels/matmul.h"
@@ -248,6 +249,38 @@ TEST_P(Primitive, Fp16AccumulationTouchesOnlyFp16ResultsOnACard) {
 }
 
 INSTANTIATE_ON_EACH_DEVICE(Primitive);
+
+// Six tiles, of which some or all are cut into pieces. The lower ones are the shorter.
+TEST(MatmulOnTheCpu, HasTheSameBitsForAnyNumberOfThreads) {
+  constexpr std::int64_t kRows = 1543, kColumns = 528, kDepth = 7;
+  const Array a = random_array({{kRows, kDepth}}, DType::fp32, 1);
+  const Array b = random_array({{kDepth, kColumns}}, DType::fp32, 2);
+  Array expected = random_array({{kRows, kColumns}}, DType::fp32, 3);
+  const Array before = expected;
+  for (std::int64_t i = 0; i < kRows * kColumns; ++i) {
+    for (std::int64_t k = 0; k < kDepth; ++k)
+      expected[i] += a[i / kColumns * kDepth + k] * b[k * kColumns + i % kColumns];
+  }
+  const auto floats = [](const Array& array) {
+    std::vector<float> values;
+    for (const Real& real : array.values) values.push_back(static_cast<float>(real.value));
+    return values;
+  };
+  std::vector<float> first;
+  for (const int threads : {1, 2, 4, 64}) {
+    ThreadPool pool(threads);
+    const ThreadPool::Scope scope(pool);
+    const std::vector<float> left = floats(a), right = floats(b);
+    std::vector<float> c = floats(before);
+    Matmul{
+        DType::fp32, kRows,    kColumns,    kDepth, {left.data(), kDepth}, {right.data(), kColumns},
+        c.data(),    kColumns, DType::fp32, true}
+        .cpu();
+    if (first.empty()) first = c;
+    EXPECT_TRUE(c == first) << threads << " threads";
+  }
+  EXPECT_TRUE(is_close(Tensor::from(first, expected.shape), expected, {DType::fp32}));
+}
 
 // The first task is the slowest, and each later one has a slot fewer, as in attention.
 TEST(Relay, KeepsTheTasksInOrderAtEverySlot) {
