@@ -1,5 +1,5 @@
-rondo_library(PUBLIC_HEADERS buffer.h dtype.h error.h host_memory.h log.h module.h parameter.h
-                             tensor.h this_pass.h value.h)
+rondo_library(PUBLIC_HEADERS buffer.h dtype.h eager.h error.h host_memory.h log.h module.h
+                             parameter.h tensor.h this_pass.h value.h)
 target_link_libraries(rondo_core PRIVATE hwy::hwy nlohmann_json::nlohmann_json TBB::tbb
                                          Threads::Threads PkgConfig::HWLOC)
 if(RONDO_CUDA)

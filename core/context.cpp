@@ -19,7 +19,8 @@ Context::~Context() { current_context = outer_; }
 
 Context& Context::current() {
   RONDO_CHECK(current_context != nullptr,
-              "ops work inside a layer or loss that a Pipeline runs, or while a Graph lives");
+              "ops work inside a layer or loss that a Pipeline runs, or while a Graph lives, or "
+              "an Eager");
   return *current_context;
 }
 
@@ -33,7 +34,7 @@ const Binding& Context::binding(const ParameterBlock& block) const {
   }
   fail(
       "a parameter is used outside a layer, or by a layer that does not declare it with "
-      "add_parameter, share_parameter or add_module");
+      "add_parameter, share_parameter or add_module. With no pipeline, give its module to Eager.");
 }
 
 Tensor empty(Shape shape, DType dtype) {

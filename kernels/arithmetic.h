@@ -5,26 +5,21 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/random.h"
 #include "rondo/core/stream.h"
+#include "rondo/kernels/formulas.h"
+#include "rondo/kernels/walk.h"
 
 namespace rondo {
 
-enum class Formula {
-  difference,            // a - b
-  product,               // a * b
-  scaled,                // a * number
-  log_sigmoid,           // of a
-  log_sigmoid_gradient,  // b * sigmoid(-a)
-};
-
-/// Applies a formula to each element.
+/// Applies a formula to each element. Its a, b and c are the arrays of the walk.
 struct MapElements {
   Formula formula;
   DType dtype;
-  const void* a;
-  const void* b;  // null if the formula has none
-  float number;
+  /// One that is null reads as its number.
+  std::array<const void*, Walk::kArrays> inputs;
+  /// For a, b, c and d.
+  std::array<float, Walk::kArrays + 1> numbers;
   void* out;
-  std::int64_t count;
+  Walk walk;
 
   void cpu() const;
   void cuda(CudaStream& stream) const;

@@ -2,7 +2,8 @@
 
 #include <string_view>
 
-#include "rondo/kernels/ops.h"
+#include "rondo/core/tensor.h"
+#include "rondo/kernels/head_layout.h"
 
 namespace rondo {
 

@@ -27,10 +27,12 @@ struct Matmul {
   std::size_t workspace_bytes = 0;
   /// Needs a, b and c in fp16, and the CPU ignores it. `matmul` sets it if the context asks.
   bool sums_in_fp16 = false;
+  /// So many products, whose matrices are contiguous and follow each other in a, b and c.
+  std::int64_t batch = 1;
 
   void cpu() const;
   void cuda(CudaStream& stream) const;
-  double flops() const { return 2.0 * m * n * k; }
+  double flops() const { return 2.0 * batch * m * n * k; }
 };
 
 /// Launches the product with its workspace. Sizes may be 0 here; if k is, c must be contiguous.

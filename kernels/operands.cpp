@@ -1,5 +1,7 @@
 #include "rondo/kernels/operands.h"
 
+#include <algorithm>
+
 namespace rondo {
 
 void check_floats(std::string_view op, const Tensor& first,
@@ -33,6 +35,35 @@ void check_shape(std::string_view op, std::string_view name, const Tensor& tenso
   RONDO_CHECK(tensor.defined(), "{}: {} is missing", op, name);
   RONDO_CHECK(tensor.shape() == expected, "{}: {} has the shape {}, expected {}", op, name,
               to_string(tensor.shape()), to_string(expected));
+}
+
+void check_present(std::string_view op, const Tensor& tensor) {
+  RONDO_CHECK(tensor.defined(), "{}: a tensor is missing", op);
+  check_resident(op, {&tensor});
+}
+
+int checked_dimension(std::string_view op, const Shape& shape, int dimension) {
+  const int rank = std::max(static_cast<int>(shape.size()), 1);
+  RONDO_CHECK(dimension >= -rank && dimension < rank, "{}: the shape {} has no dimension {}", op,
+              to_string(shape), dimension);
+  return dimension < 0 ? dimension + rank : dimension;
+}
+
+std::vector<bool> checked_dimensions(std::string_view op, const Shape& shape, const Dims& dims) {
+  std::vector<bool> is_listed(std::max<std::size_t>(shape.size(), 1), dims.list.empty());
+  for (const int given : dims.list) {
+    const int dimension = checked_dimension(op, shape, given);
+    RONDO_CHECK(!is_listed[dimension], "{}: dimension {} of {} is named twice", op, dimension,
+                to_string(shape));
+    is_listed[dimension] = true;
+  }
+  is_listed.resize(shape.size());
+  return is_listed;
+}
+
+Along::Along(const Shape& shape, int first, int last) {
+  for (int i = 0; i < std::ssize(shape); ++i)
+    (i < first ? outer : i > last ? inner : length) *= shape[i];
 }
 
 std::int64_t rows_of(const Tensor& tensor) { return numel(with_width(tensor, 1)); }

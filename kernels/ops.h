@@ -1,27 +1,93 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <limits>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "rondo/core/tensor.h"
+#include "rondo/kernels/head_layout.h"
 
-// The differentiable ops, for use inside a layer's or a loss's `forward`. Floating-point arguments
-// of one call share one dtype: fp32, bf16 or fp16. Arithmetic is in fp32, and each result is
-// rounded once. Wrong shapes or dtypes throw InputError.
+// The differentiable ops, for use inside a layer's or a loss's `forward`, or while an Eager or a
+// Graph lives. They do what PyTorch's of the same names do, unless a comment says otherwise.
+//
+// Floating-point arguments of one call share one dtype: fp32, bf16 or fp16. Arithmetic is in fp32,
+// and each result is rounded once. A mask is a uint8 tensor, true where it is not 0. Indices are
+// int32. A negative dimension counts from the last. Wrong shapes or dtypes throw InputError.
 
 namespace rondo {
 
-/// Element by element, of tensors of one shape, which need have no dimension.
+// New tensors, on the device that is running the ops.
+
+Tensor zeros(Shape shape, DType dtype);
+/// In fp32, bf16 or fp16.
+Tensor full(Shape shape, DType dtype, float value);
+/// 0, 1, ..., count - 1, in int32.
+Tensor arange(std::int64_t count);
+/// A copy of a tensor that is in host memory, through which no gradient flows.
+Tensor to_device(const Tensor& tensor);
+
+// Arithmetic, element by element. Shapes broadcast, and a number is rounded to fp32.
+
 Tensor add(const Tensor& a, const Tensor& b);
+Tensor add(const Tensor& x, double number);
 Tensor sub(const Tensor& a, const Tensor& b);
+Tensor sub(const Tensor& x, double number);
+Tensor sub(double number, const Tensor& x);
 Tensor mul(const Tensor& a, const Tensor& b);
-/// `number` is rounded to fp32.
 Tensor mul(const Tensor& x, double number);
+Tensor div(const Tensor& a, const Tensor& b);
+Tensor div(const Tensor& x, double number);
+Tensor div(double number, const Tensor& x);
+Tensor pow(const Tensor& base, const Tensor& exponent);
+Tensor pow(const Tensor& base, double exponent);
+Tensor pow(double base, const Tensor& exponent);
+Tensor neg(const Tensor& x);
+/// NaN if either is. Where they are equal, each gets half of the gradient.
+Tensor maximum(const Tensor& a, const Tensor& b);
+Tensor minimum(const Tensor& a, const Tensor& b);
 
-/// Of all the elements, as one fp32 number with no dimension. The mean of none is NaN.
-Tensor sum(const Tensor& x);
-Tensor mean(const Tensor& x);
+inline Tensor operator+(const Tensor& a, const Tensor& b) { return add(a, b); }
+inline Tensor operator+(const Tensor& a, double b) { return add(a, b); }
+inline Tensor operator+(double a, const Tensor& b) { return add(b, a); }
+inline Tensor operator-(const Tensor& a, const Tensor& b) { return sub(a, b); }
+inline Tensor operator-(const Tensor& a, double b) { return sub(a, b); }
+inline Tensor operator-(double a, const Tensor& b) { return sub(a, b); }
+inline Tensor operator*(const Tensor& a, const Tensor& b) { return mul(a, b); }
+inline Tensor operator*(const Tensor& a, double b) { return mul(a, b); }
+inline Tensor operator*(double a, const Tensor& b) { return mul(b, a); }
+inline Tensor operator/(const Tensor& a, const Tensor& b) { return div(a, b); }
+inline Tensor operator/(const Tensor& a, double b) { return div(a, b); }
+inline Tensor operator/(double a, const Tensor& b) { return div(a, b); }
+inline Tensor operator-(const Tensor& x) { return neg(x); }
 
+// Functions of each element.
+
+Tensor abs(const Tensor& x);
+Tensor square(const Tensor& x);
+Tensor sqrt(const Tensor& x);
+Tensor rsqrt(const Tensor& x);
+Tensor exp(const Tensor& x);
+Tensor log(const Tensor& x);
+Tensor log1p(const Tensor& x);
+Tensor sin(const Tensor& x);
+Tensor cos(const Tensor& x);
+Tensor tanh(const Tensor& x);
+/// The bounds are rounded to x's dtype. An element that lies on one gets its gradient.
+Tensor clamp(const Tensor& x, double min, double max);
+Tensor clamp_min(const Tensor& x, double min);
+Tensor clamp_max(const Tensor& x, double max);
+
+Tensor relu(const Tensor& x);
+Tensor leaky_relu(const Tensor& x, double negative_slope = 0.01);
+enum class GeluApproximation { none, tanh };
+Tensor gelu(const Tensor& x, GeluApproximation approximate = GeluApproximation::none);
+Tensor silu(const Tensor& x);
+Tensor sigmoid(const Tensor& x);
+/// log(1 + exp(x)), accurate for any x.
+Tensor softplus(const Tensor& x);
 /// log(1 / (1 + exp(-x))), accurate for any x.
 Tensor log_sigmoid(const Tensor& x);
 
@@ -29,10 +95,190 @@ Tensor log_sigmoid(const Tensor& x);
 /// returns x. A recomputation drops the same elements, and so does any kind of device.
 Tensor dropout(const Tensor& x, double p = 0.5);
 
-/// x in fp32, bf16 or fp16. Its gradient is converted back.
+// Comparisons, which give masks. They and `where` broadcast, and also take uint8, int32 and int64.
+// A number is rounded to a floating-point tensor's dtype, and compared exactly with integers.
+
+Tensor eq(const Tensor& a, const Tensor& b);
+Tensor eq(const Tensor& a, double b);
+Tensor ne(const Tensor& a, const Tensor& b);
+Tensor ne(const Tensor& a, double b);
+Tensor lt(const Tensor& a, const Tensor& b);
+Tensor lt(const Tensor& a, double b);
+Tensor le(const Tensor& a, const Tensor& b);
+Tensor le(const Tensor& a, double b);
+Tensor gt(const Tensor& a, const Tensor& b);
+Tensor gt(const Tensor& a, double b);
+Tensor ge(const Tensor& a, const Tensor& b);
+Tensor ge(const Tensor& a, double b);
+
+inline Tensor operator==(const Tensor& a, const Tensor& b) { return eq(a, b); }
+inline Tensor operator==(const Tensor& a, double b) { return eq(a, b); }
+inline Tensor operator!=(const Tensor& a, const Tensor& b) { return ne(a, b); }
+inline Tensor operator!=(const Tensor& a, double b) { return ne(a, b); }
+inline Tensor operator<(const Tensor& a, const Tensor& b) { return lt(a, b); }
+inline Tensor operator<(const Tensor& a, double b) { return lt(a, b); }
+inline Tensor operator<=(const Tensor& a, const Tensor& b) { return le(a, b); }
+inline Tensor operator<=(const Tensor& a, double b) { return le(a, b); }
+inline Tensor operator>(const Tensor& a, const Tensor& b) { return gt(a, b); }
+inline Tensor operator>(const Tensor& a, double b) { return gt(a, b); }
+inline Tensor operator>=(const Tensor& a, const Tensor& b) { return ge(a, b); }
+inline Tensor operator>=(const Tensor& a, double b) { return ge(a, b); }
+
+Tensor logical_not(const Tensor& mask);
+Tensor logical_and(const Tensor& a, const Tensor& b);
+Tensor logical_or(const Tensor& a, const Tensor& b);
+
+/// a where the mask is true, and b elsewhere.
+Tensor where(const Tensor& mask, const Tensor& a, const Tensor& b);
+Tensor where(const Tensor& mask, const Tensor& a, double b);
+Tensor where(const Tensor& mask, double a, const Tensor& b);
+/// `value` where the mask is true, and x elsewhere.
+Tensor masked_fill(const Tensor& x, const Tensor& mask, double value);
+
+// Reductions.
+
+/// One dimension, or a list of them. An empty list means all.
+struct Dims {
+  Dims(int dim) : list{dim} {}
+  Dims(std::initializer_list<int> dims) : list(dims) {}
+  Dims(std::vector<int> dims) : list(std::move(dims)) {}
+
+  std::vector<int> list;
+};
+
+/// Of all the elements, as one fp32 number with no dimension. The mean of none is NaN.
+Tensor sum(const Tensor& x);
+Tensor mean(const Tensor& x);
+/// In x's dtype. With `keepdim`, the reduced dimensions stay, with size 1.
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim = false);
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim = false);
+
+/// NaN if any element is. Elements that tie share the gradient equally.
+Tensor max(const Tensor& x);
+Tensor min(const Tensor& x);
+Tensor amax(const Tensor& x, const Dims& dims, bool keepdim = false);
+Tensor amin(const Tensor& x, const Dims& dims, bool keepdim = false);
+
+struct ValuesAndIndices {
+  Tensor values;
+  Tensor indices;
+};
+
+/// The first NaN, or else the first of those that tie. It alone gets the gradient.
+ValuesAndIndices max(const Tensor& x, int dim, bool keepdim = false);
+ValuesAndIndices min(const Tensor& x, int dim, bool keepdim = false);
+Tensor argmax(const Tensor& x, int dim, bool keepdim = false);
+Tensor argmin(const Tensor& x, int dim, bool keepdim = false);
+/// Among all the elements, in row-major order.
+Tensor argmax(const Tensor& x);
+Tensor argmin(const Tensor& x);
+
+Tensor softmax(const Tensor& x, int dim);
+Tensor log_softmax(const Tensor& x, int dim);
+
+// Shapes, for any dtype. Tensors are always row-major: the first four ops share x's elements, and
+// the others copy them.
+
+/// One size may be -1, for whatever is left.
+Tensor reshape(const Tensor& x, Shape shape);
+Tensor flatten(const Tensor& x, int start_dim = 0, int end_dim = -1);
+/// Drops those of `dims` that have size 1.
+Tensor squeeze(const Tensor& x, const Dims& dims = {});
+Tensor unsqueeze(const Tensor& x, int dim);
+
+/// The result's dimension i is x's `dims[i]`.
+Tensor permute(const Tensor& x, std::vector<int> dims);
+Tensor transpose(const Tensor& x, int dim0, int dim1);
+/// Broadcasts x. A size of -1 stays as it is.
+Tensor expand(const Tensor& x, Shape shape);
+
+/// Python's x[begin:end:step] along `dim`: negative bounds count from the end, and both are
+/// clipped. The step is positive.
+Tensor slice(const Tensor& x, int dim, std::int64_t begin,
+             std::int64_t end = std::numeric_limits<std::int64_t>::max(), std::int64_t step = 1);
+/// x[index] along `dim`, without that dimension.
+Tensor select(const Tensor& x, int dim, std::int64_t index);
+/// Pieces of `size`, the last of which may be smaller.
+std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim = 0);
+std::vector<Tensor> split_with_sizes(const Tensor& x, const Shape& sizes, int dim = 0);
+/// At most `chunks` pieces, as `split` makes them.
+std::vector<Tensor> chunk(const Tensor& x, std::int64_t chunks, int dim = 0);
+Tensor cat(const std::vector<Tensor>& tensors, int dim = 0);
+Tensor stack(const std::vector<Tensor>& tensors, int dim = 0);
+
+/// For dim 1, y[i][j][k] = x[i][index[i][j][k]][k]. An index out of range is an error on the host.
+/// On a device it gives an element with all bits set, which is NaN or -1.
+Tensor gather(const Tensor& x, int dim, const Tensor& index);
+/// The same with one list of indices: y[i][j][k] = x[i][index[j]][k].
+Tensor index_select(const Tensor& x, int dim, const Tensor& index);
+
+/// Converts between fp32, bf16, fp16, uint8, int32 and int64. A gradient is converted back, and
+/// ends at integers. Fractions are dropped, NaN becomes 0, and a float saturates an integer.
 Tensor to_dtype(const Tensor& x, DType dtype);
 /// The same elements, of any dtype, through which no gradient flows.
 Tensor detach(const Tensor& x);
+
+// Losses. Their floating-point arguments may differ in dtype, and their results are fp32.
+
+enum class Reduction { none, mean, sum };
+
+struct CrossEntropyLossOptions {
+  /// One for each class. It gets no gradient.
+  Tensor weight = {};
+  std::int32_t ignore_index = -100;
+  Reduction reduction = Reduction::mean;
+  double label_smoothing = 0;
+};
+
+/// `logits` is [classes], [n, classes] or [n, classes, ...]. `targets` is int32, in that shape
+/// without the classes, or holds probabilities, in that shape. A target out of range is an error on
+/// the host, and gives NaN on a device.
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets,
+                     const CrossEntropyLossOptions& options = {});
+
+struct MseLossOptions {
+  Reduction reduction = Reduction::mean;
+};
+
+/// The two have one shape, here and in the binary cross-entropies.
+Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions& options = {});
+
+struct BceLossOptions {
+  /// Multiplies each element's loss, and is broadcast to them.
+  Tensor weight = {};
+  Reduction reduction = Reduction::mean;
+};
+
+/// Logarithms stop at -100. An input outside [0, 1] gives NaN.
+Tensor binary_cross_entropy(const Tensor& input, const Tensor& target,
+                            const BceLossOptions& options = {});
+
+struct BceWithLogitsLossOptions {
+  Tensor weight = {};
+  Reduction reduction = Reduction::mean;
+  /// Multiplies the positive targets' term, and is broadcast too.
+  Tensor pos_weight = {};
+};
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,
+                                        const BceWithLogitsLossOptions& options = {});
+
+/// `batchmean` divides the sum by the first dimension, which gives the divergence itself.
+enum class KlDivReduction { none, mean, sum, batchmean };
+
+struct KlDivLossOptions {
+  KlDivReduction reduction = KlDivReduction::mean;
+  bool log_target = false;
+};
+
+/// target * (log(target) - input), where `input` holds log-probabilities. The shapes broadcast.
+Tensor kl_div(const Tensor& input, const Tensor& target, const KlDivLossOptions& options = {});
+
+// Products, and the fused ops of a transformer.
+
+/// [..., m, k] times [..., k, n], with the leading dimensions broadcast. A vector counts as one row
+/// of a or one column of b, which the result then lacks.
+Tensor matmul(const Tensor& a, const Tensor& b);
 
 /// x [..., in] times weight [out, in] transposed, plus bias [out] if there is one.
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
@@ -57,16 +303,6 @@ ResidualNorm residual_rms_norm(const Tensor& x, const Tensor& residual, const Te
 
 /// silu(gate) * up, from [..., 2 * width] with the gate first.
 Tensor swiglu(const Tensor& gate_up);
-
-/// How a row of `qkv` is laid out: `query` heads, then `key_value` heads of keys and of values.
-struct Heads {
-  int query = 0;
-  int key_value = 0;
-  /// Elements in a head: at most 256.
-  int size = 0;
-
-  constexpr std::int64_t qkv_width() const { return std::int64_t{query + 2 * key_value} * size; }
-};
 
 struct RopeOptions {
   /// Radians per position, for each pair of elements (i, i + size / 2) of a head.

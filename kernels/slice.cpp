@@ -1,9 +1,10 @@
 #include "rondo/kernels/slice.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "rondo/core/elementwise.h"
-#include "rondo/kernels/operands.h"
+#include "rondo/kernels/broadcast.h"
 
 namespace rondo {
 namespace {
@@ -39,6 +40,34 @@ Tensor copy_of_range(const Tensor& x, int dimension, IndexRange range) {
   return piece;
 }
 
+// `index` has the result's shape, or is a list.
+Tensor picked(std::string_view op, const Tensor& x, int dimension, const Tensor& index,
+              Shape shape) {
+  const Along along(x.shape(), dimension);
+  if (index.on_host()) {
+    for (const std::int32_t i : index.elements<std::int32_t>()) {
+      RONDO_CHECK(i >= 0 && i < along.length, "{}: the index {} is outside dimension {} of {}", op,
+                  i, dimension, to_string(x.shape()));
+    }
+  }
+  const Picks picks{address_of<std::int32_t>(index),
+                    index.shape() != shape,
+                    along.outer,
+                    along.length,
+                    Along(shape, dimension).length,
+                    along.inner};
+  Tensor y = empty(std::move(shape), x.dtype());
+  // The index is held, since `picks` points into it.
+  record({&x}, {&y}, [index, picks, whole = x.shape()](Gradients& gradients) {
+    const Tensor dy = to_dtype(gradients.of_output(), DType::fp32);
+    const Tensor dx = zeros(whole, DType::fp32);
+    launch(GatherBackward{address_of<float>(dy), address_of<float>(dx), picks});
+    add_unrounded(gradients, 0, dx, gradients.of_output().dtype());
+  });
+  launch(GatherElements{x.dtype(), address_of(x), address_of(y), picks});
+  return y;
+}
+
 }  // namespace
 
 std::vector<Tensor> slices(const Tensor& x, int dimension, std::span<const IndexRange> ranges) {
@@ -69,24 +98,19 @@ std::vector<Tensor> slices(const Tensor& x, int dimension, std::span<const Index
   return pieces;
 }
 
-Tensor slice(const Tensor& x, int dimension, std::int64_t begin, std::int64_t end) {
-  const IndexRange range{begin, end};
-  return slices(x, dimension, {&range, 1}).front();
-}
-
-Tensor concatenate(std::span<const Tensor> pieces, int dimension) {
-  RONDO_CHECK(!pieces.empty(), "concatenate: there are no tensors");
+Tensor concatenate(std::span<const Tensor> pieces, int dimension, std::string_view op) {
+  RONDO_CHECK(!pieces.empty(), "{}: there are no tensors", op);
   const Tensor& first = pieces.front();
-  dimension = checked_dimension("concatenate", first, dimension);
+  dimension = checked_dimension(op, first, dimension);
   std::int64_t total = 0;
   for (const Tensor& piece : pieces) {
-    RONDO_CHECK(piece.defined(), "concatenate: a tensor is missing");
+    RONDO_CHECK(piece.defined(), "{}: a tensor is missing", op);
     RONDO_CHECK(piece.dtype() == first.dtype() && piece.rank() == first.rank() &&
                     piece.shape() == with_size(first.shape(), dimension, piece.size(dimension)),
-                "concatenate: {} {} and {} {} differ in more than dimension {}",
+                "{}: {} {} and {} {} differ in more than dimension {}", op,
                 to_string(first.dtype()), to_string(first.shape()), to_string(piece.dtype()),
                 to_string(piece.shape()), dimension);
-    check_resident("concatenate", {&piece});
+    check_resident(op, {&piece});
     total += piece.size(dimension);
   }
 
@@ -105,6 +129,99 @@ Tensor concatenate(std::span<const Tensor> pieces, int dimension) {
     record({&piece, &so_far}, {&whole}, backward, Saves::nothing);
   }
   return whole;
+}
+
+Tensor slice(const Tensor& x, int dim, std::int64_t begin, std::int64_t end, std::int64_t step) {
+  dim = checked_dimension("slice", x, dim);
+  RONDO_CHECK(step > 0, "slice: the step must be positive, not {}", step);
+  const auto clipped = [size = x.size(dim)](std::int64_t bound) {
+    return std::clamp<std::int64_t>(bound < 0 ? bound + size : bound, 0, size);
+  };
+  const IndexRange range{clipped(begin), std::max(clipped(begin), clipped(end))};
+  if (step == 1 || range.begin == range.end) return slices(x, dim, {&range, 1}).front();
+  RONDO_CHECK(range.end <= INT32_MAX, "slice: dimension {} of {} is too long for a step", dim,
+              to_string(x.shape()));
+  std::vector<std::int32_t> indices((range.end - range.begin - 1) / step + 1);
+  for (std::int64_t i = 0; i < std::ssize(indices); ++i) indices[i] = range.begin + i * step;
+  return index_select(x, dim, copy_here(Tensor::from(indices)));
+}
+
+Tensor select(const Tensor& x, int dim, std::int64_t index) {
+  dim = checked_dimension("select", x, dim);
+  RONDO_CHECK(index >= -x.size(dim) && index < x.size(dim),
+              "select: the index {} is outside dimension {} of {}", index, dim,
+              to_string(x.shape()));
+  if (index < 0) index += x.size(dim);
+  return squeeze(slice(x, dim, index, index + 1), dim);
+}
+
+std::vector<Tensor> split_with_sizes(const Tensor& x, const Shape& sizes, int dim) {
+  dim = checked_dimension("split_with_sizes", x, dim);
+  std::vector<IndexRange> ranges;
+  std::int64_t end = 0;
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || size > x.size(dim) - end) break;
+    ranges.push_back({end, end + size});
+    end += size;
+  }
+  RONDO_CHECK(ranges.size() == sizes.size() && end == x.size(dim),
+              "split_with_sizes: {} do not add up to dimension {} of {}", to_string(sizes), dim,
+              to_string(x.shape()));
+  return slices(x, dim, ranges);
+}
+
+std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
+  const std::int64_t length = x.size(checked_dimension("split", x, dim));
+  RONDO_CHECK(size > 0, "split: the size must be positive, not {}", size);
+  Shape sizes(length / size, size);
+  if (length % size != 0 || length == 0) sizes.push_back(length % size);
+  return split_with_sizes(x, sizes, dim);
+}
+
+std::vector<Tensor> chunk(const Tensor& x, std::int64_t chunks, int dim) {
+  const std::int64_t length = x.size(checked_dimension("chunk", x, dim));
+  RONDO_CHECK(chunks > 0, "chunk: the number of chunks must be positive, not {}", chunks);
+  return length == 0 ? split_with_sizes(x, Shape(chunks, 0), dim)
+                     : split(x, (length - 1) / chunks + 1, dim);
+}
+
+Tensor cat(const std::vector<Tensor>& tensors, int dim) { return concatenate(tensors, dim, "cat"); }
+
+Tensor stack(const std::vector<Tensor>& tensors, int dim) {
+  std::vector<Tensor> pieces;
+  for (const Tensor& tensor : tensors) {
+    check_present("stack", tensor);
+    RONDO_CHECK(tensor.shape() == tensors[0].shape(), "stack: the shapes {} and {} differ",
+                to_string(tensors[0].shape()), to_string(tensor.shape()));
+    RONDO_CHECK(dim >= -tensor.rank() - 1 && dim <= tensor.rank(),
+                "stack: the shape {} has no place for a dimension {}", to_string(tensor.shape()),
+                dim);
+    pieces.push_back(unsqueeze(tensor, dim));
+  }
+  return concatenate(pieces, dim, "stack");
+}
+
+Tensor gather(const Tensor& x, int dim, const Tensor& index) {
+  check_present("gather", x);
+  check_indices("gather", "index", index);
+  dim = checked_dimension("gather", x.shape(), dim);
+  bool fits = index.rank() == x.rank();
+  for (int i = 0; fits && i < x.rank(); ++i) fits = i == dim || index.size(i) <= x.size(i);
+  RONDO_CHECK(fits, "gather: an index of the shape {} does not fit in {}, apart from dimension {}",
+              to_string(index.shape()), to_string(x.shape()), dim);
+  Tensor part = x;
+  for (int i = 0; i < x.rank(); ++i) {
+    if (i != dim && index.size(i) < x.size(i)) part = slice(part, i, 0, index.size(i));
+  }
+  return picked("gather", part, dim, index, index.shape());
+}
+
+Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
+  dim = checked_dimension("index_select", x, dim);
+  check_indices("index_select", "index", index);
+  RONDO_CHECK(index.rank() <= 1, "index_select: the index into {} must be a list, not {}",
+              to_string(x.shape()), to_string(index.shape()));
+  return picked("index_select", x, dim, index, with_size(x.shape(), dim, index.numel()));
 }
 
 }  // namespace rondo

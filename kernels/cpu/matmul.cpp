@@ -248,6 +248,7 @@ std::int64_t even_part(std::int64_t size, std::int64_t most, std::int64_t multip
 
 // Each slice's product takes room in the workspace, whose size depends on the shape alone.
 std::int64_t count_slices(const Matmul& op) {
+  if (op.batch > 1) return 1;
   const std::int64_t tiles = ceil_div(op.m, kMaxTileRows) * ceil_div(op.n, kMaxTileColumns);
   const auto room = static_cast<std::int64_t>(op.workspace_bytes / sizeof(float)) / (op.m * op.n);
   return std::max<std::int64_t>(
@@ -270,18 +271,20 @@ void Matmul::cpu() const {
   const std::int64_t across = ceil_div(n, columns);
   const std::int64_t rows = even_part(m, kMaxTileRows, 6);
   const std::int64_t tiles = ceil_div(m, rows) * across;
+  const std::int64_t count = batch * slices * tiles;
   // Tall tiles are the quickest. The last one for each thread goes in pieces, so that all threads
   // end together. No sum's order depends on that.
-  const std::int64_t whole = std::max<std::int64_t>(0, slices * tiles - parallel_threads());
+  const std::int64_t whole = std::max<std::int64_t>(0, count - parallel_threads());
   const std::int64_t pieces = std::max<std::int64_t>(1, rows / kMinPieceRows);
   const std::int64_t piece_rows = round_up(ceil_div(rows, pieces), 6);
 
   std::atomic<std::int64_t> next_task = 0;  // in order, which `parallel_for` does not keep
-  parallel_for(whole + (slices * tiles - whole) * pieces, 1, [&](std::int64_t, std::int64_t) {
+  parallel_for(whole + (count - whole) * pieces, 1, [&](std::int64_t, std::int64_t) {
     const std::int64_t task = next_task++;
     const bool is_piece = task >= whole;
     const std::int64_t index = is_piece ? whole + (task - whole) / pieces : task;
-    const std::int64_t slice = index / tiles;
+    const std::int64_t product = index / tiles / slices;
+    const std::int64_t slice = index / tiles % slices;
     const std::int64_t top = index % tiles / across * rows;
     const std::int64_t row = top + (is_piece ? (task - whole) % pieces * piece_rows : 0);
     const std::int64_t column = index % across * columns;
@@ -290,15 +293,15 @@ void Matmul::cpu() const {
     if (tile.m <= 0) return;
     tile.n = std::min(columns, n - column);
     tile.k = std::min(depth, k - slice * depth);
-    tile.a.data = element_of(a, dtype, row, slice * depth);
-    tile.b.data = element_of(b, dtype, slice * depth, column);
+    tile.a.data = element_at(element_of(a, dtype, row, slice * depth), dtype, product * m * k);
+    tile.b.data = element_at(element_of(b, dtype, slice * depth, column), dtype, product * k * n);
     if (slices > 1) {
       tile.c = element_at(workspace, DType::fp32, slice * m * n);
       tile.c_stride = n;
       tile.c_dtype = DType::fp32;
       tile.accumulate = false;
     }
-    tile.c = element_at(tile.c, tile.c_dtype, row * tile.c_stride + column);
+    tile.c = element_at(tile.c, tile.c_dtype, (product * m + row) * tile.c_stride + column);
     HWY_DYNAMIC_DISPATCH(multiply_tile)(tile);
   });
   if (slices == 1) return;

@@ -68,6 +68,16 @@ void Matmul::cuda(CudaStream& stream) const {
   const void* alpha = zero_or_one(true, sums_in_fp16);
   const void* beta = zero_or_one(accumulate, sums_in_fp16);
   // cuBLAS is column-major, and so sees every matrix transposed: it computes c' = b' a'.
+  if (batch > 1) {
+    return check_cublas(
+        cublasGemmStridedBatchedEx(
+            handle, operation(b), operation(a), dimension(n), dimension(m), dimension(k), alpha,
+            b.data, data_type(dtype), dimension(b.stride), k * n, a.data, data_type(dtype),
+            dimension(a.stride), m * k, beta, c, data_type(c_dtype), dimension(c_stride), m * n,
+            dimension(batch), sums_in_fp16 ? CUBLAS_COMPUTE_16F : CUBLAS_COMPUTE_32F,
+            CUBLAS_GEMM_DEFAULT),
+        "a batch of matrix products");
+  }
   check_cublas(
       cublasGemmEx(handle, operation(b), operation(a), dimension(n), dimension(m), dimension(k),
                    alpha, b.data, data_type(dtype), dimension(b.stride), a.data, data_type(dtype),

@@ -36,13 +36,13 @@ TEST_P(BadInput, WrongShapesAreRefused) {
   const Tensor three = ints({0, 1, 2});
   const std::vector<float> two_pairs{1, 0.5F};
   const Heads heads{1, 1, 4};
-  EXPECT_REFUSED(add(x, ones({12, 3})), "add: b has the shape [12, 3], expected [3, 12]");
-  EXPECT_REFUSED(add(x, {}), "add: b is missing");
-  EXPECT_REFUSED(sub(x, ones({})), "sub: b has the shape [], expected [3, 12]");
-  EXPECT_REFUSED(mul(x, ones({12})), "mul: b has the shape [12], expected [3, 12]");
+  EXPECT_REFUSED(add(x, ones({12, 3})), "add: the shapes [3, 12] and [12, 3] do not broadcast");
+  EXPECT_REFUSED(add(x, Tensor()), "add: b is missing");
+  EXPECT_REFUSED(sub(x, ones({3})), "sub: the shapes [3, 12] and [3] do not broadcast");
+  EXPECT_REFUSED(mul(ones({0}), x), "mul: the shapes [0] and [3, 12] do not broadcast");
   EXPECT_REFUSED(sum({}), "sum: the tensor is missing");
   EXPECT_REFUSED(slice(x, 2, 0, 1), "the shape [3, 12] has no dimension 2");
-  EXPECT_REFUSED(slice(x, -1, 5, 13), "[5, 13) is not within [0, 12)");
+  EXPECT_REFUSED(slices(x, -1, std::vector<IndexRange>{{5, 13}}), "[5, 13) is not within [0, 12)");
   EXPECT_REFUSED(concatenate({}, 0), "there are no tensors");
   EXPECT_REFUSED(concatenate(Tensors{x, ones({3, 4})}, 0), "[3, 12] and fp32 [3, 4] differ");
   EXPECT_REFUSED(linear(x, ones({4, 11})), "weight must be [out, 12], not [4, 11]");
@@ -69,7 +69,7 @@ TEST_P(BadInput, WrongDtypesAndPlacesAreRefused) {
   const Tensor x = ones({2, 2});
   EXPECT_REFUSED(linear(x, ones({2, 2}, DType::bf16)), "the dtypes fp32 and bf16 differ");
   EXPECT_REFUSED(swiglu(ints({1, 2})), "expected fp32, bf16 or fp16, found int32");
-  EXPECT_REFUSED(to_dtype(x, DType::int32), "to_dtype: expected fp32, bf16 or fp16, found int32");
+  EXPECT_REFUSED(to_dtype(x, DType::fp64), "int32 or int64, found fp64");
   for (const double p : {-0.1, 1.1, double{NAN}}) EXPECT_REFUSED(dropout(x, p), "from 0 to 1");
   EXPECT_REFUSED(embedding(x, x), "ids must be an int32 tensor");
   EXPECT_REFUSED(add(x, Tensor::zeros({2, 2}, DType::fp32)), "is not on the device");

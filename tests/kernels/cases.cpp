@@ -56,7 +56,9 @@ void add_arithmetic_cases(std::vector<Case>& cases, const std::string& name, con
   };
   unary(
       "dropout", [](const Tensor& x) { return dropout(x, 0.3); }, scaled_by(mask));
-  unary("sum", sum, [](const Problem& problem) { return reference::sum(problem, 1); });
+  unary(
+      "sum", [](const Tensor& x) { return sum(x); },
+      [](const Problem& problem) { return reference::sum(problem, 1); });
   if (is_large) return;
 
   const std::vector<Input> pair{{shape}, weight(shape)};
@@ -72,7 +74,9 @@ void add_arithmetic_cases(std::vector<Case>& cases, const std::string& name, con
       scaled_by([](std::int64_t) { return 1.0; }));
   unary("log_sigmoid", log_sigmoid, reference::log_sigmoid, 16);
   if (const auto count = static_cast<double>(numel(shape)); count > 0)
-    unary("mean", mean, [=](const Problem& problem) { return reference::sum(problem, count); });
+    unary(
+        "mean", [](const Tensor& x) { return mean(x); },
+        [=](const Problem& problem) { return reference::sum(problem, count); });
 }
 
 Case linear_case(const std::string& name, const Shape& x, std::int64_t out, bool bias = false) {
