@@ -21,6 +21,16 @@ void fill(const Parameter& parameter, RandomKey key) {
     std::vector<float> values(end - begin);
     if (initializer.stddev != 0) key.normal(begin, values);
     for (float& value : values) value = initializer.mean + initializer.stddev * value;
+    for (std::int64_t i = begin; initializer.bound != 0 && i < end; ++i) {
+      const float unit = static_cast<float>(key.bits(i) >> 40) * 0x1p-24F;
+      values[i - begin] += initializer.bound * (2 * unit - 1);
+    }
+    if (initializer.zero_row >= 0 && !state.shape.empty()) {
+      const std::int64_t width = numel(state.shape) / state.shape[0];
+      const std::int64_t first = initializer.zero_row * width;
+      for (std::int64_t i = std::max(begin, first); i < std::min(end, first + width); ++i)
+        values[i - begin] = 0;
+    }
     write_weights(parameter, begin, end - begin, values.data(), DType::fp32);
   });
   state.has_values = true;
@@ -38,13 +48,37 @@ void Module::collect(const std::string& prefix, std::vector<Entry>& out) const {
   }
 }
 
-std::vector<NamedBuffer> Module::named_buffers() const {
+void Module::list_modules(std::vector<const Module*>& out) const {
+  out.push_back(this);
+  for (const Entry& entry : entries_) {
+    if (entry.module) entry.module->list_modules(out);
+  }
+}
+
+void Module::train(bool mode) const {
+  std::vector<const Module*> modules;
+  list_modules(modules);
+  std::erase_if(modules, [&](const Module* module) { return module->may_train_ == mode; });
+  if (modules.empty()) return;
+  // A queued call must end in the mode that it was made in. Writing nothing waits for its readers.
+  for (const Parameter& parameter : parameters()) {
+    const ParameterState& state = state_of(parameter);
+    if (state.has_values) state.block()->overwrite(0, 0, [] {});
+  }
+  for (const NamedBuffer& named : named_buffers()) state_of(named.buffer).settle();
+  for (const Module* module : modules) module->may_train_ = mode;
+}
+
+std::vector<NamedBuffer> Module::named_buffers() const { return named_buffers(true); }
+
+std::vector<NamedBuffer> Module::named_buffers(bool remove_duplicate) const {
   std::vector<Entry> entries;
   collect("", entries);
   std::vector<NamedBuffer> named;
   for (const Entry& entry : entries) {
     const auto is_same = [&](const NamedBuffer& other) { return other.buffer == entry.buffer; };
-    if (entry.buffer.defined() && std::none_of(named.begin(), named.end(), is_same))
+    if (!entry.buffer.defined()) continue;
+    if (!remove_duplicate || std::none_of(named.begin(), named.end(), is_same))
       named.push_back({entry.name, entry.buffer});
   }
   return named;
@@ -57,13 +91,16 @@ Buffer Module::add_buffer(std::string name, const Tensor& initial) {
   return buffer;
 }
 
-std::vector<NamedParameter> Module::named_parameters() const {
+std::vector<NamedParameter> Module::named_parameters() const { return named_parameters(true); }
+
+std::vector<NamedParameter> Module::named_parameters(bool remove_duplicate) const {
   std::vector<Entry> entries;
   collect("", entries);
   std::vector<NamedParameter> named;
   for (Entry& entry : entries) {
     if (entry.parameter.defined()) named.push_back({std::move(entry.name), entry.parameter});
   }
+  if (!remove_duplicate) return named;
   std::unordered_set<const ParameterState*> seen;
   std::erase_if(named, [&](const NamedParameter& entry) {
     return !seen.insert(&state_of(entry.parameter)).second;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -19,6 +21,9 @@ class Module {
  public:
   Module() = default;
   Module(const Module&) = delete;
+  /// For handing a new module to its owner.
+  Module(Module&& other) noexcept
+      : entries_(std::move(other.entries_)), may_train_(other.may_train_.load()) {}
   Module& operator=(const Module&) = delete;
   virtual ~Module() = default;
 
@@ -26,8 +31,20 @@ class Module {
   std::vector<NamedParameter> named_parameters() const;
   std::vector<Parameter> parameters() const;
   std::vector<NamedBuffer> named_buffers() const;
+  /// Without `remove_duplicate`, what is shared appears under each of its names.
+  std::vector<NamedParameter> named_parameters(bool remove_duplicate) const;
+  std::vector<NamedBuffer> named_buffers(bool remove_duplicate) const;
+
+  /// `eval` makes this module and those in it act as in evaluation even in a call that trains, and
+  /// `train` undoes that. A change first waits for the queued calls that use the module's
+  /// parameters or buffers. If it has neither, synchronize its pipelines yourself.
+  void train(bool mode = true) const;
+  void eval() const { train(false); }
 
  protected:
+  /// Inside `forward`: whether the call trains, and `eval` is not in force.
+  bool is_training() const { return may_train_ && this_pass::is_training(); }
+
   Parameter add_parameter(std::string name, Shape shape, Initializer initializer);
   /// Adds each part under its own name, and returns them joined along the first dimension, so that
   /// one product can use them all.
@@ -45,6 +62,11 @@ class Module {
     entries_.push_back({std::move(name), {}, module});
     return module;
   }
+  /// Takes the module itself: `const nn::Linear& fc_ = add_module("fc", nn::Linear(8, 2));`
+  template <std::derived_from<Module> M>
+  const M& add_module(std::string name, M module) {
+    return *add_module(std::move(name), std::make_shared<M>(std::move(module)));
+  }
 
  private:
   struct Entry {
@@ -55,8 +77,10 @@ class Module {
   };
 
   void collect(const std::string& prefix, std::vector<Entry>& out) const;
+  void list_modules(std::vector<const Module*>& out) const;
 
   std::vector<Entry> entries_;
+  mutable std::atomic<bool> may_train_ = true;
 };
 
 /// The unit that a pipeline schedules.
@@ -65,6 +89,8 @@ class Layer : public Module {
   /// Runs on several devices at once, and again for recomputation, so it must change nothing but
   /// its buffers, and give the same result each time. It also runs with no data, to be measured.
   virtual Value forward(const Value& input) const = 0;
+  /// `forward`, for a layer that takes and returns a tensor.
+  Tensor operator()(const Tensor& input) const { return forward(input).tensor(); }
 
   /// True for a first layer that should stay with its weights, such as an embedding: only its
   /// output then crosses the link.

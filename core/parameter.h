@@ -52,6 +52,10 @@ struct NamedParameter {
 struct Initializer {
   float mean = 0;
   float stddev = 0;
+  /// Adds a uniform number between -bound and bound.
+  float bound = 0;
+  /// An index of the first dimension that is all zeros, as for an embedding's padding.
+  std::int64_t zero_row = -1;
 };
 
 }  // namespace rondo
