@@ -19,6 +19,16 @@ if(RONDO_CURL)
 endif()
 if(RONDO_CUDA)
   find_package(CUDAToolkit 12.4 REQUIRED)
+  # Only cuDNN 9 has this header. Set CUDNN_ROOT if it is neither in the toolkit nor the system.
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT
+            ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+  find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT
+               ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib lib64)
+  if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
+    option(RONDO_CUDNN "Convolve on GPUs, with cuDNN" ON)
+  elseif(RONDO_CUDNN)
+    message(FATAL_ERROR "RONDO_CUDNN is on, but cuDNN 9 was not found. Set CUDNN_ROOT to its folder.")
+  endif()
 endif()
 if(RONDO_TESTS)
   find_package(benchmark 1.7 REQUIRED)

@@ -1,5 +1,15 @@
-rondo_library(PUBLIC_HEADERS head_layout.h ops.h)
+rondo_library(PUBLIC_HEADERS head_layout.h layer_ops.h ops.h)
 target_link_libraries(rondo_kernels PUBLIC rondo_core PRIVATE hwy::hwy)
 if(RONDO_CUDA)
   target_link_libraries(rondo_kernels PRIVATE CUDA::cublas CUDA::cudart)
 endif()
+
+# cuDNN is loaded by the first convolution, so nothing links it.
+set(cudnn_definitions RONDO_CUDNN=0)
+if(RONDO_CUDA AND RONDO_CUDNN)
+  get_filename_component(cudnn_folder ${CUDNN_LIBRARY} DIRECTORY)
+  set(cudnn_definitions RONDO_CUDNN=1 RONDO_CUDNN_DIR="${cudnn_folder}")
+  target_include_directories(rondo_kernels SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+  target_link_libraries(rondo_kernels PRIVATE ${CMAKE_DL_LIBS})
+endif()
+set_source_files_properties(cuda/cudnn.cpp PROPERTIES COMPILE_DEFINITIONS "${cudnn_definitions}")

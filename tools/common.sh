@@ -53,8 +53,9 @@ configure() {
   [[ $cuda == ON ]] || say "building for the CPU only: $no_cuda_reason"
   options=(-DRONDO_CUDA="$cuda" -DRONDO_CURL="${RONDO_CURL:-ON}")
   [[ -z ${RONDO_WERROR:-} ]] || options+=(-DRONDO_WERROR="$RONDO_WERROR")
-  # The scripts share a build folder, so none may inherit another's architectures.
-  options+=(-UCMAKE_CUDA_ARCHITECTURES)
+  # The scripts share a build folder, so none may inherit another's architectures or cuDNN switch.
+  options+=(-UCMAKE_CUDA_ARCHITECTURES -URONDO_CUDNN)
+  [[ -z ${RONDO_CUDNN:-} ]] || options+=(-DRONDO_CUDNN="$RONDO_CUDNN")
   [[ -z ${CUDAARCHS:-} ]] || options+=(-DCMAKE_CUDA_ARCHITECTURES="$CUDAARCHS")
   output=$(cmake -S "$root" -B "$folder" -G Ninja --no-warn-unused-cli "${options[@]}" "$@" 2>&1) ||
     die "CMake failed:"$'\n'"$output"

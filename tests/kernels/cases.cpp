@@ -267,6 +267,7 @@ std::vector<Case> make_cases() {
     cases.push_back(cross_entropy_case("wider_than_a_block", {2, 2, 2, 17001}, is_final));
     cases.push_back(cross_entropy_case("logits_beyond_exp", {6, 5, 16, 24, 64}, is_final));
   }
+  for (const Case& test : layer_cases()) cases.push_back(test);
   return cases;
 }
 

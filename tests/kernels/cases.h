@@ -35,5 +35,7 @@ struct Case {
 };
 
 const std::vector<Case>& all_cases();
+/// Those among them of convolution, normalisation and pooling.
+std::vector<Case> layer_cases();
 
 }  // namespace rondo::test

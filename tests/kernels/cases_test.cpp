@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rondo/kernels/convolution.h"
 #include "rondo/tests/kernels/harness.h"
 
 namespace rondo::test {
@@ -31,6 +32,8 @@ class Op : public testing::TestWithParam<CaseOnDevice> {
     if (!on_cuda()) return;
     const CudaDevices devices = find_cuda_devices();
     if (devices.count == 0) GTEST_SKIP() << "no CUDA device: " << devices.problem;
+    if (test().name.starts_with("conv2d") && !cudnn_problem().empty())
+      GTEST_SKIP() << cudnn_problem();
   }
 
   static const Case& test() { return *GetParam().test; }

@@ -89,5 +89,7 @@ using Cases = std::vector<Case>;
 
 /// The kernels under the general ops: broadcasting, reductions, softmax and the like.
 void add_op_cases(Cases& cases, const Shapes& shapes);
+/// Convolution, normalisation and pooling. Call it while the Rig lives.
+void add_layer_cases(Cases& cases, const Shapes& shapes);
 
 }  // namespace rondo::bench

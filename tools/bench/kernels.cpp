@@ -224,6 +224,7 @@ Cases cases_of(const Shapes& s) {
   add_ends(cases, s);
   add_elementwise(cases, s);
   add_op_cases(cases, s);
+  add_layer_cases(cases, s);
   return cases;
 }
 
