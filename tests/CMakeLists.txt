@@ -44,6 +44,7 @@ rondo_test(models rondo_models)
 rondo_test(tools rondo_tools)
 add_dependencies(test_tools rondo)
 add_test(NAME example_distill COMMAND example_distill cpu:0,1)
+add_test(NAME example_resnet COMMAND example_resnet cpu:0,1)
 add_test(NAME bench_kernels
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DPROGRAM=$<TARGET_FILE:bench_kernels>
           -P ${PROJECT_SOURCE_DIR}/cmake/CheckKernelBenchmarks.cmake)
