@@ -6,7 +6,6 @@
 #include "rondo/core/check.h"
 #include "rondo/core/device.h"
 #include "rondo/core/parameter_block.h"
-#include "rondo/core/safetensors_format.h"
 #include "rondo/models/hub/hub.h"
 #include "rondo/models/settings.h"
 #include "rondo/models/state_dict.h"
@@ -185,7 +184,7 @@ void ResNet::save(const fs::path& folder) const {
   std::error_code error;
   fs::create_directories(folder, error);
   RONDO_CHECK(!error, "cannot make the folder {}: {}", folder.string(), error.message());
-  save_safetensors(state_dict(*this), folder / safetensors::kWeightsName);
+  save_safetensors(state_dict(*this), folder);
 }
 
 ResNet load_resnet(const std::string& source, const ResNetOptions& options) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <set>
 
 #include "rondo/core/buffer_state.h"
@@ -134,7 +135,7 @@ StateDict load_safetensors(const std::filesystem::path& path) {
   return state;
 }
 
-void save_safetensors(const StateDict& state, const std::filesystem::path& file) {
+void save_safetensors(const StateDict& state, const std::filesystem::path& path) {
   std::vector<TensorSource> sources;
   for (const auto& entry : state) {
     const Tensor& tensor = entry.second;
@@ -145,7 +146,9 @@ void save_safetensors(const StateDict& state, const std::filesystem::path& file)
                                      count * size_of(tensor.dtype()));
                        }});
   }
-  write_safetensors(file, sources);
+  std::error_code unreadable;
+  if (!std::filesystem::is_directory(path, unreadable)) return write_safetensors(path, sources);
+  write_safetensors_folder(path, sources, std::numeric_limits<std::int64_t>::max());
 }
 
 }  // namespace rondo

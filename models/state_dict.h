@@ -36,7 +36,8 @@ IncompatibleKeys load_state_dict(const Module& module, const std::filesystem::pa
 
 /// Reads a file, or a folder's model.safetensors or shards.
 StateDict load_safetensors(const std::filesystem::path& path);
-/// An older file stays as it is until the new one is complete.
-void save_safetensors(const StateDict& state, const std::filesystem::path& file);
+/// Writes a file, or replaces the weights in a folder that exists. An older file stays as it is
+/// until the new one is complete.
+void save_safetensors(const StateDict& state, const std::filesystem::path& path);
 
 }  // namespace rondo

@@ -31,12 +31,24 @@ struct Share {
   std::int64_t sample, number, begin, end;
 };
 
-// Calls `body(channel, begin, end)` for each vector of channels in each band.
+// Calls `body(channel, begin, end)` for each vector of channels in each band. The processor's own
+// prefetcher does not follow that order, so each call asks for a part of the next band of `arrays`.
 template <class Body>
-HWY_INLINE void for_each_column(const ChannelNorm& norm, const Share& share, const Body& body) {
+HWY_INLINE void for_each_column(const ChannelNorm& norm, const Share& share,
+                                std::initializer_list<const void*> arrays, const Body& body) {
+  constexpr std::int64_t kLineBytes = 64;
+  const std::int64_t size = norm.dtype == DType::fp32 ? 4 : 2;
+  const std::int64_t total = norm.samples * norm.rows * norm.channels * size;
   for (std::int64_t row = share.begin; row < share.end; row += kBandRows) {
-    for (std::int64_t channel = 0; channel < norm.channels; channel += kLanes)
+    for (std::int64_t channel = 0; channel < norm.channels; channel += kLanes) {
+      const std::int64_t first = ((row + kBandRows) * norm.channels + channel * kBandRows) * size;
+      const std::int64_t end = std::min(first + kLanes * kBandRows * size, total);
+      for (const void* array : arrays) {
+        for (std::int64_t byte = first; byte < end && array != nullptr; byte += kLineBytes)
+          __builtin_prefetch(static_cast<const char*>(array) + byte);
+      }
       body(channel, row, std::min(row + kBandRows, share.end));
+    }
   }
 }
 
@@ -94,7 +106,8 @@ void sum_distances(const ChannelNormForward op, std::int64_t index) {
   const Share share(norm, index);
   const Sums sums(norm, share);
   const InputRow first_row = input(norm, norm.x, share.sample * norm.rows);
-  for_each_column(norm, share, [&](auto channel, auto begin, auto end) HWY_ATTR {
+  const std::initializer_list<const void*> arrays = {norm.x};
+  for_each_column(norm, share, arrays, [&](auto channel, auto begin, auto end) HWY_ATTR {
     const Floats origin = first_row.load(channel);
     Floats sum = splat(0);
     Floats squares = splat(0);
@@ -112,7 +125,8 @@ void sum_distances(const ChannelNormForward op, std::int64_t index) {
 void normalize_channels(const ChannelNormForward op, std::int64_t index) {
   const ChannelNorm& norm = op.norm;
   const Share share(norm, index);
-  for_each_column(norm, share, [&](auto channel, auto begin, auto end) HWY_ATTR {
+  const std::initializer_list<const void*> arrays = {norm.x, op.residual, op.y};
+  for_each_column(norm, share, arrays, [&](auto channel, auto begin, auto end) HWY_ATTR {
     const Floats mean = floats(norm, norm.mean, share.sample).load(channel);
     const Floats scale = floats(norm, norm.inverse_std, share.sample).load(channel) *
                          load_or(input(norm, norm.weight, 0), channel, 1);
@@ -129,7 +143,8 @@ void sum_gradients(const ChannelNormBackward op, std::int64_t index) {
   const ChannelNorm& norm = op.norm;
   const Share share(norm, index);
   const Sums sums(norm, share);
-  for_each_column(norm, share, [&](auto channel, auto begin, auto end) HWY_ATTR {
+  const std::initializer_list<const void*> arrays = {norm.x, op.dy, op.y};
+  for_each_column(norm, share, arrays, [&](auto channel, auto begin, auto end) HWY_ATTR {
     const Floats mean = floats(norm, norm.mean, share.sample).load(channel);
     Floats sum = splat(0);
     Floats dot = splat(0);
@@ -145,7 +160,8 @@ void sum_gradients(const ChannelNormBackward op, std::int64_t index) {
 void normalize_channels_backward(const ChannelNormBackward op, std::int64_t index) {
   const ChannelNorm& norm = op.norm;
   const Share share(norm, index);
-  for_each_column(norm, share, [&](auto channel, auto begin, auto end) HWY_ATTR {
+  const std::initializer_list<const void*> arrays = {norm.x, op.dy, op.y, op.dx, op.masked_dy};
+  for_each_column(norm, share, arrays, [&](auto channel, auto begin, auto end) HWY_ATTR {
     const Floats mean = floats(norm, norm.mean, share.sample).load(channel);
     const Floats inverse_std = floats(norm, norm.inverse_std, share.sample).load(channel);
     const Floats weight = load_or(input(norm, norm.weight, 0), channel, 1);

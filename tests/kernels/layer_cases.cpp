@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "rondo/core/autograd.h"
+#include "rondo/core/buffer_state.h"
 #include "rondo/kernels/convolution.h"
 #include "rondo/kernels/layer_ops.h"
 #include "rondo/tests/kernels/harness.h"
@@ -89,9 +90,13 @@ Case conv_case(const std::string& name, const Shape& x, const Shape& w,
   return test;
 }
 
+double running_mean(Index channel) { return 0.125 * static_cast<double>(channel % 5); }
+double running_variance(Index channel) { return 0.5 + static_cast<double>(channel % 3); }
+
 // Elements with the same `set_of` are normalised together. The inputs are x, and perhaps weight,
 // bias and a residual; a ReLU follows that.
-Solution solve_norm(const Problem& problem, const std::function<Index(Index)>& set_of) {
+Solution solve_norm(const Problem& problem, const std::function<Index(Index)>& set_of,
+                    bool uses_running = false) {
   const std::vector<Array>& in = problem.inputs;
   const Array& x = in[0];
   Solution solution(problem, {x.shape});
@@ -106,6 +111,10 @@ Solution solve_norm(const Problem& problem, const std::function<Index(Index)>& s
     double variance = 0;
     for (const Index i : set) mean += x[i] * share;
     for (const Index i : set) variance += std::pow(x[i].value - mean.value, 2) * share;
+    if (uses_running) {
+      mean = running_mean(set_of(set[0]));
+      variance = running_variance(set_of(set[0]));
+    }
     const double scale = 1 / std::sqrt(variance + 1e-5);
     const auto normed = [&](Index i) { return (x[i] - mean) * scale; };
     const auto weight_of = [&](Index i) {
@@ -123,6 +132,7 @@ Solution solve_norm(const Problem& problem, const std::function<Index(Index)>& s
       }
       if (in.size() > 1) solution.gradients[1][i % in[1].size()] += normed(i) * dy[i];
       if (in.size() > 2) solution.gradients[2][i % in[2].size()] += dy[i];
+      if (uses_running) continue;
       offset += weight_of(i) * dy[i] * share;
       slope += weight_of(i) * dy[i] * normed(i) * share;
     }
@@ -146,6 +156,36 @@ Case batch_norm_case(const std::string& name, const Shape& x, std::size_t inputs
           },
           [=](const Problem& problem) {
             return solve_norm(problem, [&](Index i) { return i % x.back(); });
+          }};
+}
+
+// As a frozen batch norm runs in a pass that trains.
+Tensor normalize_with_running(const Tensors& in) {
+  struct Statistics : Module {
+    using Module::add_buffer;
+  } module;
+  PassState pass;
+  const auto bound = [&](double (*value_of)(Index)) {
+    std::vector<float> values(in[0].size(-1));
+    for (Index i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(value_of(i));
+    Buffer buffer = module.add_buffer("statistic", Tensor::from(values));
+    pass.buffers.push_back({&state_of(buffer), upload(Tensor::from(values))});
+    return buffer;
+  };
+  const Context& outer = Context::current();
+  Context::Options options = outer.options();
+  options.pass = &pass;
+  const Context context(outer.stream(), outer.allocator(), options);
+  return batch_norm(in[0], {bound(running_mean), bound(running_variance)}, in[1], in[2],
+                    {.training = false, .residual = in[3], .relu = true});
+}
+
+Case running_batch_norm_case(const Shape& x) {
+  return {"batch_norm_running", norm_inputs(x, {x.back()}, 4),
+          [](const Tensors& in) { return Tensors{normalize_with_running(in)}; },
+          [=](const Problem& problem) {
+            return solve_norm(
+                problem, [&](Index i) { return i % x.back(); }, true);
           }};
 }
 
@@ -369,6 +409,7 @@ std::vector<Case> layer_cases() {
       batch_norm_case("odd", {3, 5, 3, 19}, 3),
       batch_norm_case("residual_relu", {2, 4, 4, 16}, 4),
       batch_norm_case("shares_and_strips", {70, 264}, 4),
+      running_batch_norm_case({5, 3, 3, 11}),
       group_norm_case("odd", {3, 5, 3, 21}, 3, 3),
       group_norm_case("one_group", {4, 10}, 1, 1),
       group_norm_case("shares", {2, 67, 128}, 32, 2),

@@ -372,7 +372,10 @@ TEST(ResNet, HasTorchvisionsSizes) {
 TEST(ResNet, SavesWhatItLoadedAndCanTakeANewHead) {
   const fs::path original = fixtures_dir() / "layers/small_resnet";
   const TempDir folder;
-  load_resnet(original, {.dtype = DType::bf16}).save(folder / "new");
+  const ResNet model = load_resnet(original, {.dtype = DType::bf16});
+  model.save(folder / "new");
+  write_file(folder / "new/model.safetensors.index.json", "left by an older model");
+  model.save(folder / "new");
   StateDict stored = load_safetensors(original);
   expect_same_bits(stored, load_safetensors(folder / "new"));
 

@@ -27,6 +27,7 @@ void add_convolution(Cases& cases, const ConvShape& shape, std::int64_t images, 
     conv.dtype = o.dtype;
     conv.workspace_bytes = conv_workspace_bytes(conv, pass);
     conv.workspace = o.workspace<std::uint8_t>(conv.workspace_bytes);
+    o.bytes += conv.workspace_bytes;  // or hundreds of sets would each take one
     return conv;
   };
   const std::int64_t x = sizes.in_pixels() * shape.in;
