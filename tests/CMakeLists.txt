@@ -37,7 +37,7 @@ set_source_files_properties(tools/counts_test.cpp PROPERTIES COMPILE_DEFINITIONS
   RONDO_PTXAS="${ptxas}")
 
 rondo_test(core)
-rondo_test(kernels rondo_kernels hwy::hwy)
+rondo_test(kernels rondo_kernels example_op hwy::hwy)
 rondo_test(optim rondo_runtime hwy::hwy)
 rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
@@ -45,6 +45,7 @@ rondo_test(tools rondo_tools)
 add_dependencies(test_tools rondo)
 add_test(NAME example_distill COMMAND example_distill cpu:0,1)
 add_test(NAME example_resnet COMMAND example_resnet cpu:0,1)
+add_test(NAME example_transformer COMMAND example_transformer cpu:0,1)
 add_test(NAME bench_kernels
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DPROGRAM=$<TARGET_FILE:bench_kernels>
           -P ${PROJECT_SOURCE_DIR}/cmake/CheckKernelBenchmarks.cmake)

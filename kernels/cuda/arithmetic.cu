@@ -27,7 +27,7 @@ __device__ __noinline__ float power_of(float base, float exponent) { return powf
 
 __device__ float sigmoid_of(float x) {
   const float small = expf(-fabsf(x));  // never overflows
-  return __fdividef(x < 0 ? 1 : small, 1 + small);
+  return __fdividef(x < 0 ? small : 1, 1 + small);
 }
 
 // sinf keeps an array in memory to reduce huge angles. In double, the angle errs by 2^-52 of

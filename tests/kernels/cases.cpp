@@ -202,6 +202,7 @@ std::vector<Case> make_cases() {
       linear_case("odd", {2, 7, 13}, 19),
       linear_case("aligned_bias", {32, 64}, 48, true),
       linear_case("many_rows_bias", {4200, 3}, 11, true),
+      linear_case("small_bias", {3, 2}, 5, true),
       linear_case("wide_bias", {9, 2}, 523, true),
       cpu_only(linear_case("many_tiles", {270, 261}, 259)),
 
@@ -218,6 +219,7 @@ std::vector<Case> make_cases() {
       rms_norm_case("near_eps", {{3, 64}, 1.0 / 256}, Norm::plain),
       rms_norm_case("squares_beyond_fp16", {{3, 64}, 1024}, Norm::plain),
       rms_norm_case("passing_x_on", {{9, 40}}, Norm::with_sum),
+      rms_norm_case("small_residual", {{2, 5}}, Norm::with_residual),
       rms_norm_case("residual_odd", {{11, 131}}, Norm::with_residual),
       rms_norm_case("residual_wide", {{9, 5120}}, Norm::with_residual),
       rms_norm_case("wider_than_a_block", {{2, 8203}}, Norm::with_residual),
@@ -251,6 +253,7 @@ std::vector<Case> make_cases() {
   };
   add_arithmetic_cases(cases, "empty", {0, 4});
   add_arithmetic_cases(cases, "no_dimension", {});
+  add_arithmetic_cases(cases, "small", {19}, true);
   add_arithmetic_cases(cases, "odd", {3, 5, 571});
   add_arithmetic_cases(cases, "several_pieces", {33001}, true);
   for (const int size : {16, 40, 64, 80, 128, 256}) {

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "rondo/kernels/convolution.h"
+#include "rondo/kernels/custom_op.h"
 #include "rondo/tests/kernels/harness.h"
 
 namespace rondo::test {
@@ -167,6 +168,40 @@ TEST_P(CpuOp, ReferenceMatchesFiniteDifferences) {
   }
 }
 
+class SmallOp : public Op {};
+
+// One for each op that ops_test.cpp lacks. gradcheck runs it twice for each element.
+std::vector<CaseOnDevice> small_cases() {
+  std::vector<CaseOnDevice> params;
+  for (const char* name :
+       {"linear_odd", "linear_small_bias", "embedding_repeated_ids", "rms_norm_odd",
+        "rms_norm_small_residual", "swiglu_odd", "qk_norm_rope_scaled",
+        "qk_norm_rope_norms_head_16", "attention_odd_head", "cross_entropy_odd", "dropout_small"}) {
+    const auto is_named = [&](const Case& test) { return test.name == name && !test.is_loss; };
+    const auto found = std::find_if(all_cases().begin(), all_cases().end(), is_named);
+    params.push_back({&all_cases().at(found - all_cases().begin()), "cpu"});
+  }
+  return params;
+}
+
+TEST_P(SmallOp, PassesGradcheck) {
+  Tensors inputs;
+  for (const Array& array : make_problem(test(), DType::fp32).inputs) {
+    std::vector<float> values;
+    for (const Real& element : array.values) values.push_back(static_cast<float>(element.value));
+    inputs.push_back(Tensor::from(values, array.shape));
+  }
+  const auto all_outputs = [](const Tensors& arguments) {
+    Tensors outputs = test().run(arguments);
+    for (Tensor& output : outputs) output = flatten(output);
+    return cat(outputs);
+  };
+  const GradcheckResult result = gradcheck(all_outputs, inputs);
+  EXPECT_TRUE(result.passed) << result.message;
+}
+
+INSTANTIATE_TEST_SUITE_P(, SmallOp, testing::ValuesIn(small_cases()),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, Op, testing::ValuesIn(cases_on({"cpu", "cuda"})),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, CpuOp, testing::ValuesIn(cases_on({"cpu"})),
