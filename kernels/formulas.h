@@ -65,9 +65,9 @@
   X(tanh_gelu_gradient,                                                                            \
     a * sigmoid_of(RONDO_GELU_ANGLE(b)) *                                                          \
         (splat(1) + RONDO_GELU_SLOPE(b) * (splat(1) - sigmoid_of(RONDO_GELU_ANGLE(b)))))           \
-  X(softplus, larger(a, splat(0)) + log1p_of(exp_of(splat(-1) * abs_of(a))))                       \
+  X(softplus, larger(a, splat(0)) + softplus_excess(a))                                            \
   X(softplus_gradient, a * sigmoid_of(b))                                                          \
-  X(log_sigmoid, smaller(a, splat(0)) - log1p_of(exp_of(splat(-1) * abs_of(a))))                   \
+  X(log_sigmoid, smaller(a, splat(0)) - softplus_excess(a))                                        \
   X(log_sigmoid_gradient, a * sigmoid_of(splat(-1) * b))                                           \
   /* The binary cross-entropy of a probability and a target */                                     \
   X(bce, (b - splat(1)) * larger(log1p_of(splat(-1) * a), splat(-100)) -                           \

@@ -26,7 +26,7 @@ Tensor zeros(Shape shape, DType dtype);
 Tensor full(Shape shape, DType dtype, float value);
 /// 0, 1, ..., count - 1, in int32.
 Tensor arange(std::int64_t count);
-/// A copy of a tensor that is in host memory, through which no gradient flows.
+/// A copy of a host tensor, through which no gradient flows. It waits for the device.
 Tensor to_device(const Tensor& tensor);
 
 // Arithmetic, element by element. Shapes broadcast, and a number is rounded to fp32.

@@ -1,7 +1,6 @@
 #include "rondo/kernels/select.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "rondo/core/elementwise.h"
 #include "rondo/kernels/broadcast.h"
@@ -173,13 +172,6 @@ Tensor to_device(const Tensor& tensor) {
   RONDO_CHECK(tensor.on_host(), "to_device: expected a tensor in host memory");
   // The caller may change its tensor before a device has read it.
   return copy_here(copy_on_heap(tensor));
-}
-
-Tensor arange(std::int64_t count) {
-  RONDO_CHECK(count >= 0 && count <= INT32_MAX, "arange: int32 cannot count to {}", count);
-  const Tensor counted = Tensor::zeros({count}, DType::int32);
-  std::iota(address_of<std::int32_t>(counted), address_of<std::int32_t>(counted) + count, 0);
-  return copy_here(counted);
 }
 
 }  // namespace rondo

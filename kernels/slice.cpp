@@ -5,6 +5,7 @@
 
 #include "rondo/core/elementwise.h"
 #include "rondo/kernels/broadcast.h"
+#include "rondo/kernels/embedding.h"
 
 namespace rondo {
 namespace {
@@ -40,6 +41,13 @@ Tensor copy_of_range(const Tensor& x, int dimension, IndexRange range) {
   return piece;
 }
 
+// By a kernel, since a copy from the host would wait for the device.
+Tensor counted(std::int64_t first, std::int64_t step, std::int64_t count) {
+  Tensor indices = empty({count}, DType::int32);
+  launch(CountElements{address_of<std::int32_t>(indices), first, step, count});
+  return indices;
+}
+
 // `index` has the result's shape, or is a list.
 Tensor picked(std::string_view op, const Tensor& x, int dimension, const Tensor& index,
               Shape shape) {
@@ -59,10 +67,17 @@ Tensor picked(std::string_view op, const Tensor& x, int dimension, const Tensor&
   Tensor y = empty(std::move(shape), x.dtype());
   // The index is held, since `picks` points into it.
   record({&x}, {&y}, [index, picks, whole = x.shape()](Gradients& gradients) {
-    const Tensor dy = to_dtype(gradients.of_output(), DType::fp32);
+    const Tensor& dy = gradients.of_output();
     const Tensor dx = zeros(whole, DType::fp32);
-    launch(GatherBackward{address_of<float>(dy), address_of<float>(dx), picks});
-    add_unrounded(gradients, 0, dx, gradients.of_output().dtype());
+    // Rows of one table have a kernel that also shares out the index among threads.
+    if (picks.outer == 1 && (picks.is_list || picks.inner == 1) && dy.numel() > 0) {
+      launch(EmbeddingBackward{dy.dtype(), address_of(dy), picks.index, address_of<float>(dx),
+                               picks.count, picks.length, picks.inner});
+    } else {
+      const Tensor terms = to_dtype(dy, DType::fp32);
+      launch(GatherBackward{address_of<float>(terms), address_of<float>(dx), picks});
+    }
+    add_unrounded(gradients, 0, dx, dy.dtype());
   });
   launch(GatherElements{x.dtype(), address_of(x), address_of(y), picks});
   return y;
@@ -141,9 +156,7 @@ Tensor slice(const Tensor& x, int dim, std::int64_t begin, std::int64_t end, std
   if (step == 1 || range.begin == range.end) return slices(x, dim, {&range, 1}).front();
   RONDO_CHECK(range.end <= INT32_MAX, "slice: dimension {} of {} is too long for a step", dim,
               to_string(x.shape()));
-  std::vector<std::int32_t> indices((range.end - range.begin - 1) / step + 1);
-  for (std::int64_t i = 0; i < std::ssize(indices); ++i) indices[i] = range.begin + i * step;
-  return index_select(x, dim, copy_here(Tensor::from(indices)));
+  return index_select(x, dim, counted(range.begin, step, (range.end - range.begin - 1) / step + 1));
 }
 
 Tensor select(const Tensor& x, int dim, std::int64_t index) {
@@ -199,6 +212,11 @@ Tensor stack(const std::vector<Tensor>& tensors, int dim) {
     pieces.push_back(unsqueeze(tensor, dim));
   }
   return concatenate(pieces, dim, "stack");
+}
+
+Tensor arange(std::int64_t count) {
+  RONDO_CHECK(count >= 0 && count <= INT32_MAX, "arange: int32 cannot count to {}", count);
+  return counted(0, 1, count);
 }
 
 Tensor gather(const Tensor& x, int dim, const Tensor& index) {

@@ -53,6 +53,15 @@ struct TransposeMatrices {
   void cuda(CudaStream& stream) const;
 };
 
+/// out[i] = first + i step.
+struct CountElements {
+  std::int32_t* out;
+  std::int64_t first, step, count;
+
+  void cpu() const;
+  void cuda(CudaStream& stream) const;
+};
+
 /// Which elements of an array [outer, length, inner] make up one of [outer, count, inner].
 struct Picks {
   /// [outer, count, inner], or [count] if `is_list`.
@@ -84,12 +93,13 @@ struct GatherBackward {
   float* dx;
   Picks picks;
 
-  constexpr void add_line(std::int64_t line) const {
-    const std::int64_t i = line / picks.inner;
-    const std::int64_t k = line - i * picks.inner;
+  /// The lines [i, ., k] for k from `begin` to `end`.
+  constexpr void add_lines(std::int64_t i, std::int64_t begin, std::int64_t end) const {
     for (std::int64_t j = 0; j < picks.count; ++j) {
-      const std::int64_t place = picks.place(i, j, k);
-      if (place >= 0) dx[place] += dy[(i * picks.count + j) * picks.inner + k];
+      for (std::int64_t k = begin; k < end; ++k) {
+        const std::int64_t place = picks.place(i, j, k);
+        if (place >= 0) dx[place] += dy[(i * picks.count + j) * picks.inner + k];
+      }
     }
   }
 

@@ -1,7 +1,7 @@
 #include "rondo/kernels/arithmetic.h"
 
-#include <cfloat>
-#include <cmath>
+#include <bit>
+#include <cstring>
 #include <numeric>
 
 #include "rondo/core/elementwise.h"
@@ -37,14 +37,44 @@ void apply_formula(Formula formula, const std::array<const float*, Walk::kArrays
 #undef RONDO_CASE
 }
 
-void drop_run(const DropElements op, std::int64_t first, std::int64_t count) {
-  // The compiler gives each lane a Philox counter.
-  Run<std::uint32_t> words;
-  const std::int64_t groups = round_up(count, kMostLanes) / 4;
-  for (std::int64_t group = 0; group < groups; ++group) {
-    const std::array<std::uint32_t, 4> four = op.key.words(first / 4 + group);
-    for (int i = 0; i < 4; ++i) words[4 * group + i] = four[i];
+// At least `count` of the key's words, from a multiple of four on.
+void draw_words(RandomKey key, std::int64_t first, std::int64_t count, Run<std::uint32_t>& words) {
+#if HWY_TARGET == HWY_SCALAR
+  for (std::int64_t i = 0; i < count; i += 4)
+    std::copy_n(key.words((first + i) / 4).begin(), 4, &words[i]);
+#else
+  // `philox`, with a counter in each 64-bit lane. A word is a lane's low half.
+  constexpr std::uint64_t kUse = 3;
+  static_assert(RandomKey(7).words(5) ==
+                philox(std::bit_cast<std::uint64_t>(RandomKey(7)), 5, kUse));
+  const hn::Repartition<std::uint64_t, FloatTag> wide;
+  const auto bits = std::bit_cast<std::uint64_t>(key);
+  for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
+    auto word0 = hn::Iota(wide, (first + i) / 4);
+    auto word1 = hn::ShiftRight<32>(word0);
+    auto word2 = hn::Set(wide, kUse);
+    auto word3 = hn::Zero(wide);
+#pragma GCC unroll 10
+    for (std::uint64_t round = 0; round < 10; ++round) {
+      const auto of_0 = hn::MulEven(hn::BitCast(kWords, word0), hn::Set(kWords, 0xD2511F53));
+      const auto of_2 = hn::MulEven(hn::BitCast(kWords, word2), hn::Set(kWords, 0xCD9E8D57));
+      word0 = hn::ShiftRight<32>(of_2) ^ word1 ^ hn::Set(wide, bits + round * 0x9E3779B9);
+      word2 = hn::ShiftRight<32>(of_0) ^ word3 ^ hn::Set(wide, (bits >> 32) + round * 0xBB67AE85);
+      word1 = of_2;
+      word3 = of_0;
+    }
+    const auto low = hn::Set(wide, UINT32_MAX);
+    std::uint64_t pairs[kLanes];
+    hn::StoreInterleaved2((word0 & low) | hn::ShiftLeft<32>(word1),
+                          (word2 & low) | hn::ShiftLeft<32>(word3), wide, pairs);
+    std::memcpy(&words[i], pairs, sizeof(pairs));
   }
+#endif
+}
+
+void drop_run(const DropElements op, std::int64_t first, std::int64_t count) {
+  Run<std::uint32_t> words;
+  draw_words(op.key, first, count, words);
   const InputRow x(op.x, op.dtype, first, count);
   const OutputRow y(op.out, op.dtype, first, count);
   const auto threshold = hn::Set(kWords, std::min<std::uint64_t>(op.threshold, UINT32_MAX));

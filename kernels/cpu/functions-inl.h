@@ -52,6 +52,16 @@ HWY_INLINE Floats sigmoid_of(Floats x) {
   return choose(x < splat(0), small, splat(1)) / (splat(1) + small);
 }
 
+// log(1 + exp(-|x|)), as the series of 2 atanh(s), where s is at most 1/3.
+HWY_INLINE Floats softplus_excess(Floats x) {
+  const Floats small = exponential(hn::Neg(hn::Abs(x)));
+  const Floats s = small / (splat(2) + small);
+  Floats series = splat(2.0F / 13);
+  for (const float power : {11, 9, 7, 5, 3, 1})
+    series = hn::MulAdd(series, s * s, splat(2 / power));
+  return s * series;
+}
+
 HWY_INLINE Floats normal_cdf(Floats x) {
   // The tail is exp(-x^2 / 2) t p(t). p is a least-squares fit, with a relative error of 2e-7.
   const Floats t = splat(1) / hn::MulAdd(hn::Abs(x), splat(0.3F), splat(1));

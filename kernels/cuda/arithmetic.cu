@@ -22,6 +22,7 @@ __device__ float exp_of(float x) { return expf(x); }
 __device__ float log_of(float x) { return logf(x); }
 __device__ float log1p_of(float x) { return log1pf(x); }
 __device__ float tanh_of(float x) { return tanhf(x); }
+__device__ float softplus_excess(float x) { return log1pf(expf(-fabsf(x))); }
 __device__ float normal_cdf(float x) { return 0.5F + 0.5F * erff(x * 0.70710678F); }
 __device__ __noinline__ float power_of(float base, float exponent) { return powf(base, exponent); }
 

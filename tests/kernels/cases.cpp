@@ -208,6 +208,7 @@ std::vector<Case> make_cases() {
 
       embedding_case("no_ids", {5, 8}, 0),
       embedding_case("one", {1, 1}, 1),
+      embedding_case("small", {4, 3}, 7),
       embedding_case("repeated_ids", {7, 33}, 300),
       embedding_case("wide", {50, 520}, 70),
       embedding_case("wider_than_a_block", {5, 1030}, 20),

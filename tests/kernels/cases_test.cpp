@@ -174,9 +174,11 @@ class SmallOp : public Op {};
 std::vector<CaseOnDevice> small_cases() {
   std::vector<CaseOnDevice> params;
   for (const char* name :
-       {"linear_odd", "linear_small_bias", "embedding_repeated_ids", "rms_norm_odd",
+       {"linear_odd", "linear_small_bias", "embedding_small", "rms_norm_odd",
         "rms_norm_small_residual", "swiglu_odd", "qk_norm_rope_scaled",
-        "qk_norm_rope_norms_head_16", "attention_odd_head", "cross_entropy_odd", "dropout_small"}) {
+        "qk_norm_rope_norms_head_16", "attention_odd_head", "cross_entropy_odd", "dropout_small",
+        "conv2d_dilated_groups", "batch_norm_odd", "group_norm_odd", "layer_norm_plain",
+        "max_pool2d_small", "avg_pool2d_uncounted_padding", "adaptive_avg_pool2d_uneven"}) {
     const auto is_named = [&](const Case& test) { return test.name == name && !test.is_loss; };
     const auto found = std::find_if(all_cases().begin(), all_cases().end(), is_named);
     params.push_back({&all_cases().at(found - all_cases().begin()), "cpu"});

@@ -5,6 +5,7 @@
 
 #include "rondo/core/autograd.h"
 #include "rondo/core/buffer_state.h"
+#include "rondo/core/module.h"
 #include "rondo/kernels/convolution.h"
 #include "rondo/kernels/layer_ops.h"
 #include "rondo/tests/kernels/harness.h"
@@ -419,6 +420,7 @@ std::vector<Case> layer_cases() {
       layer_norm_case("wider_than_a_block", {9, 4101}, {4101}, 2),
 
       pool_case("no_images", true, {0, 4, 4, 2}, 2, {}),
+      pool_case("small", true, {1, 4, 3, 2}, 2, {.stride = 1}),
       pool_case("overlapping", true, {2, 9, 8, 19}, 3, {.stride = 2, .padding = 1}),
       pool_case("with_gaps", true, {1, 8, 41, 32}, {2, 1}, {.stride = Size2d{3, 1}}),
       pool_case("counted_padding", false, {2, 7, 6, 16}, {3, 2}, {.stride = 2, .padding = 1}),

@@ -78,7 +78,8 @@ const std::pair<std::string_view, Function> kOps[] = {
     OP(split, split_and_swapped(a)), OP(split_with_sizes, split_with_sizes(a, {1, 0, 2}, 1).at(2)),
     OP(chunk, chunk(a, 2, 1).at(1)), OP(cat, cat({a, slice(a, 1, 0, 1), a}, -3)),
     OP(stack, stack({a, a}, -2)), OP(gather, gather(a, -2, b)),
-    OP(index_select, index_select(a, 1, b)), OP(matmul, matmul(a, b)),
+    OP(index_select, index_select(a, 1, b)), OP(select_rows, index_select(a, 0, b)),
+    OP(matmul, matmul(a, b)),
     OP(to_uint8, to_dtype(a, DType::uint8)), OP(to_int32, to_dtype(a, DType::int32)),
     OP(to_int64, to_dtype(a, DType::int64)), OP(to_fp32, to_dtype(a, DType::fp32)),
 
@@ -412,8 +413,8 @@ TEST_P(Ops, NormaliseLongAndManyRows) {
 }
 
 TEST_P(Ops, PermuteEveryWayOverSeveralTiles) {
-  const Shape shape{2, 67, 3, 70};
-  const Shape strides{67 * 3 * 70, 3 * 70, 70, 1};
+  const Shape shape{2, 67, 3, 80};
+  const Shape strides{67 * 3 * 80, 3 * 80, 80, 1};
   const DType dtypes[] = {DType::uint8, DType::bf16, DType::fp32, DType::int64, DType::fp16};
   const Tensor x = upload(tabulated(shape, [](std::int64_t i) { return i % 251; }));
   std::vector<int> dims{0, 1, 2, 3};
@@ -461,6 +462,12 @@ TEST_P(Ops, GatherAndAddUpManyLines) {
       tabulated(x.shape(),
                 [&](std::int64_t i) { return std::count(list.begin(), list.end(), i / 600 % 7); }),
       {0}));
+}
+
+TEST_P(Ops, Count) {
+  EXPECT_TRUE(matches(counted(1301), tabulated({1301}, [](std::int64_t i) { return i; }), {0}));
+  EXPECT_EQ(floats_of(slice(counted(9), 0, -7, 8, 5)), std::vector<float>({2, 7}));
+  EXPECT_EQ(arange(0).shape(), Shape{0});
 }
 
 TEST_P(Ops, MeetNumbersThatTheDtypeLacks) {

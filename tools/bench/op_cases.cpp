@@ -82,14 +82,17 @@ void add_op_cases(Cases& cases, const Shapes& shapes) {
   add("TransposeMatrices", [=](Operands& o) {
     o.time(TransposeMatrices{o.dtype, o.in(count), width, o.out(count), rows, rows, width, {}});
   });
-  const auto picks = [=](Operands& o) {
-    return Picks{o.indices(rows, 7919, rows), true, 1, rows, rows, width};
-  };
+  add("CountElements", [=](Operands& o) {
+    o.time(CountElements{reinterpret_cast<std::int32_t*>(o.floats_out(count)), 0, 1, count});
+  });
+  // Rows of a matrix, and of each of many small ones.
   add("GatherElements", [=](Operands& o) {
-    o.time(GatherElements{o.dtype, o.in(count), o.out(count), picks(o)});
+    const Picks picks{o.indices(rows, 7919, rows), true, 1, rows, rows, width};
+    o.time(GatherElements{o.dtype, o.in(count), o.out(count), picks});
   });
   add("GatherBackward", [=](Operands& o) {
-    o.time(GatherBackward{o.floats_in(count), o.sums(count), picks(o)});
+    const Picks picks{o.indices(8, 3, 8), true, rows / 8, 8, 8, width};
+    o.time(GatherBackward{o.floats_in(count), o.sums(count), picks});
   });
 
   const auto add_reduction = [&](const std::string& name, Reducer reducer, bool along_rows) {
