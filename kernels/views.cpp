@@ -51,18 +51,18 @@ Tensor permuted(const Tensor& x, const std::vector<int>& dims) {
 
 Tensor reshape(const Tensor& x, Shape shape) {
   check_present("reshape", x);
-  Shape sizes = shape;
-  const auto open = std::find(sizes.begin(), sizes.end(), -1);
-  if (open != sizes.end()) *open = 1;
-  bool fits = std::all_of(sizes.begin(), sizes.end(), [](std::int64_t size) { return size >= 0; });
-  if (fits && open != sizes.end()) {
-    fits = numel(sizes) > 0;
-    if (fits) *open = x.numel() / numel(sizes);
+  const Shape asked = shape;
+  const auto open = std::find(shape.begin(), shape.end(), -1);
+  if (open != shape.end()) *open = 1;
+  bool fits = std::all_of(shape.begin(), shape.end(), [](std::int64_t size) { return size >= 0; });
+  if (fits && open != shape.end()) {
+    fits = numel(shape) > 0;
+    if (fits) *open = x.numel() / numel(shape);
   }
-  RONDO_CHECK(fits && numel(sizes) == x.numel(), "reshape: {} cannot take the shape {}",
-              to_string(x.shape()), to_string(shape));
-  if (sizes == x.shape()) return x;
-  Tensor y = view(x, 0, std::move(sizes));
+  RONDO_CHECK(fits && numel(shape) == x.numel(), "reshape: {} cannot take the shape {}",
+              to_string(x.shape()), to_string(asked));
+  if (shape == x.shape()) return x;
+  Tensor y = view(x, 0, std::move(shape));
   const auto backward = [original = x.shape()](Gradients& gradients) {
     gradients.add(0, view(gradients.of_output(), 0, original));
   };

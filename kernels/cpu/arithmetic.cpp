@@ -1,7 +1,6 @@
 #include "rondo/kernels/arithmetic.h"
 
 #include <bit>
-#include <cstring>
 #include <numeric>
 
 #include "rondo/core/elementwise.h"
@@ -49,31 +48,40 @@ void draw_words(RandomKey key, std::int64_t first, std::int64_t count, Run<std::
                 philox(std::bit_cast<std::uint64_t>(RandomKey(7)), 5, kUse));
   const hn::Repartition<std::uint64_t, FloatTag> wide;
   const auto bits = std::bit_cast<std::uint64_t>(key);
-  for (std::int64_t i = 0; i < count; i += 2 * kLanes) {
-    auto word0 = hn::Iota(wide, (first + i) / 4);
-    auto word1 = hn::ShiftRight<32>(word0);
-    auto word2 = hn::Set(wide, kUse);
-    auto word3 = hn::Zero(wide);
+  constexpr int kChains = 4;  // side by side, since each round waits for the last
+  constexpr std::int64_t kWordsOfChain = 2 * kLanes;
+  for (std::int64_t i = 0; i < count; i += kChains * kWordsOfChain) {
+    hn::Vec<decltype(wide)> word0[kChains], word1[kChains], word2[kChains], word3[kChains];
+    for (int c = 0; c < kChains; ++c) {
+      word0[c] = hn::Iota(wide, 0) + hn::Set(wide, (first + i + c * kWordsOfChain) / 4);
+      word1[c] = hn::ShiftRight<32>(word0[c]);
+      word2[c] = hn::Set(wide, kUse);
+      word3[c] = hn::Zero(wide);
+    }
 #pragma GCC unroll 10
     for (std::uint64_t round = 0; round < 10; ++round) {
-      const auto of_0 = hn::MulEven(hn::BitCast(kWords, word0), hn::Set(kWords, 0xD2511F53));
-      const auto of_2 = hn::MulEven(hn::BitCast(kWords, word2), hn::Set(kWords, 0xCD9E8D57));
-      word0 = hn::ShiftRight<32>(of_2) ^ word1 ^ hn::Set(wide, bits + round * 0x9E3779B9);
-      word2 = hn::ShiftRight<32>(of_0) ^ word3 ^ hn::Set(wide, (bits >> 32) + round * 0xBB67AE85);
-      word1 = of_2;
-      word3 = of_0;
+      for (int c = 0; c < kChains; ++c) {
+        const auto of_0 = hn::MulEven(hn::BitCast(kWords, word0[c]), hn::Set(kWords, 0xD2511F53));
+        const auto of_2 = hn::MulEven(hn::BitCast(kWords, word2[c]), hn::Set(kWords, 0xCD9E8D57));
+        word0[c] = hn::ShiftRight<32>(of_2) ^ word1[c] ^ hn::Set(wide, bits + round * 0x9E3779B9);
+        word2[c] =
+            hn::ShiftRight<32>(of_0) ^ word3[c] ^ hn::Set(wide, (bits >> 32) + round * 0xBB67AE85);
+        word1[c] = of_2;
+        word3[c] = of_0;
+      }
     }
     const auto low = hn::Set(wide, UINT32_MAX);
-    std::uint64_t pairs[kLanes];
-    hn::StoreInterleaved2((word0 & low) | hn::ShiftLeft<32>(word1),
-                          (word2 & low) | hn::ShiftLeft<32>(word3), wide, pairs);
-    std::memcpy(&words[i], pairs, sizeof(pairs));
+    for (int c = 0; c < kChains; ++c) {
+      hn::StoreInterleaved2((word0[c] & low) | hn::ShiftLeft<32>(word1[c]),
+                            (word2[c] & low) | hn::ShiftLeft<32>(word3[c]), wide,
+                            reinterpret_cast<std::uint64_t*>(&words[i + c * kWordsOfChain]));
+    }
   }
 #endif
 }
 
 void drop_run(const DropElements op, std::int64_t first, std::int64_t count) {
-  Run<std::uint32_t> words;
+  alignas(std::uint64_t) Run<std::uint32_t> words;
   draw_words(op.key, first, count, words);
   const InputRow x(op.x, op.dtype, first, count);
   const OutputRow y(op.out, op.dtype, first, count);
