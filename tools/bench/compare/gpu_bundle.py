@@ -22,6 +22,7 @@ REFERENCE_MODELS = ("qwen3", "qwen2", "llama")
 ROUNDPIPE = ("roundpipe", "beartype", "py-cpuinfo", "ninja")
 
 NVIDIA = re.compile(r"lib(cuda|cublas|cudnn|nccl|nv)")
+CUDNN = "libcudnn.so.9"  # the first convolution loads it, so ldd does not list it
 GLIBC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv)\.so")
 
 
@@ -44,7 +45,7 @@ def copy_programs(programs: Path, tree: Path) -> set[str]:
     for library in libraries:
         if not NVIDIA.match(library.name):
             shutil.copy(library, tree / ("glibc" if GLIBC.match(library.name) else "lib"))
-    return {library.name for library in libraries if NVIDIA.match(library.name)}
+    return {library.name for library in libraries if NVIDIA.match(library.name)} | {CUDNN}
 
 
 def install_roundpipe(site: Path) -> None:

@@ -68,7 +68,7 @@ def make_runnable(tree: Path) -> None:
         cause = failure.stderr.strip() or f"status {failure.returncode}"
     sys.exit(
         f"gpu-check: the bundle's programs do not start here: {cause}\n"
-        "They need x86-64-v3, and the CUDA libraries of the major version that built them. "
+        "They need the CUDA libraries of the major version that built them. "
         "Set CUDA_HOME if those are in an unusual place."
     )
 
