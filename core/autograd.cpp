@@ -1,8 +1,11 @@
 #include "rondo/core/autograd.h"
 
 #include <algorithm>
+#include <exception>
+#include <iterator>
 #include <utility>
 
+#include "rondo/core/check.h"
 #include "rondo/core/context.h"
 #include "rondo/core/elementwise.h"
 #include "rondo/core/sparse_gradient.h"
@@ -26,6 +29,20 @@ void accumulate(Variable& variable, Tensor gradient) {
     sum_into(sum, variable.gradient, gradient);
     variable.gradient = std::move(sum);
   }
+}
+
+void start_from(const Tensor& loss) {
+  if (!requires_grad(loss)) return;
+  Variable& variable = *TensorParts::variable(loss);
+  const bool is_only_gradient = !variable.gradient.defined();
+  accumulate(variable, full(loss.shape(), loss.dtype(), Context::current().loss_scale()));
+  variable.is_root = is_only_gradient;
+}
+
+void refuse_second_backward(Gradients& /*gradients*/) {
+  fail(
+      "backward: the loss depends on an op that an earlier backward has run and released. Add the "
+      "losses up and call backward once, or detach the tensor that they share.");
 }
 
 }  // namespace
@@ -57,7 +74,7 @@ Tensor Gradients::sink(int input, const Tensor& tensor) {
   return temporaries_.back().sum;
 }
 
-void Tape::push(std::initializer_list<const Tensor*> inputs, std::initializer_list<Tensor*> outputs,
+void Tape::push(std::span<const Tensor* const> inputs, std::span<Tensor* const> outputs,
                 Backward backward) {
   Node& node = nodes_.emplace_back(Node{{}, std::move(backward)});
   for (const Tensor* input : inputs)
@@ -72,30 +89,50 @@ void Tape::push(std::function<void()> backward) {
   nodes_.push_back({{}, [backward = std::move(backward)](Gradients&) { backward(); }});
 }
 
+bool Tape::Node::run() {
+  const auto& outputs = gradients.outputs_;
+  const auto has_gradient = [](const auto& output) { return output->gradient.defined(); };
+  if (!outputs.empty() && std::none_of(outputs.begin(), outputs.end(), has_gradient)) return false;
+  for (const auto& output : outputs)
+    gradients.of_outputs_.push_back(std::exchange(output->gradient, {}));
+  backward(gradients);
+  for (const auto& [input, dtype, sum] : gradients.temporaries_)
+    gradients.add(input, dtype == DType::fp32 ? sum : cast(sum, dtype));
+  return true;
+}
+
 void Tape::backward() {
-  for (; !nodes_.empty(); nodes_.pop_back()) {
-    Gradients& gradients = nodes_.back().gradients;
-    bool reached = gradients.outputs_.empty();
-    for (const auto& output : gradients.outputs_) {
-      reached |= output->gradient.defined();
-      gradients.of_outputs_.push_back(std::exchange(output->gradient, {}));
-    }
-    if (!reached) continue;
-    nodes_.back().backward(gradients);
-    for (const auto& [input, dtype, sum] : gradients.temporaries_) {
-      gradients.add(input, dtype == DType::fp32 ? sum : cast(sum, dtype));
-    }
-  }
+  for (; !nodes_.empty(); nodes_.pop_back()) nodes_.back().run();
 }
 
 void Tape::backward(const Tensor& loss) {
-  if (requires_grad(loss)) {
-    Variable& variable = *TensorParts::variable(loss);
-    const bool is_only_gradient = !variable.gradient.defined();
-    accumulate(variable, full(loss.shape(), loss.dtype(), Context::current().loss_scale()));
-    variable.is_root = is_only_gradient;
-  }
+  start_from(loss);
   backward();
+}
+
+void Tape::backward_and_keep_the_rest(const Tensor& loss) {
+  start_from(loss);
+  std::vector<Node> kept;
+  std::exception_ptr error;  // thrown last, so that no gradient is left on its way
+  for (; !nodes_.empty(); nodes_.pop_back()) {
+    Node& node = nodes_.back();
+    bool has_run = true;
+    try {
+      has_run = node.run();
+    } catch (...) {
+      if (!error) error = std::current_exception();
+    }
+    if (has_run) {
+      Node spent{{}, refuse_second_backward};
+      spent.gradients.outputs_ = std::move(node.gradients.outputs_);
+      node = std::move(spent);
+    }
+    const auto& outputs = node.gradients.outputs_;
+    const auto is_held = [](const auto& output) { return output.use_count() > 1; };
+    if (std::any_of(outputs.begin(), outputs.end(), is_held)) kept.push_back(std::move(node));
+  }
+  std::move(kept.rbegin(), kept.rend(), std::back_inserter(nodes_));
+  if (error) std::rethrow_exception(error);
 }
 
 void record(std::initializer_list<const Tensor*> inputs, std::initializer_list<Tensor*> outputs,

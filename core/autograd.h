@@ -65,6 +65,10 @@ using Backward = std::function<void(Gradients&)>;
 class Tape {
  public:
   void push(std::initializer_list<const Tensor*> inputs, std::initializer_list<Tensor*> outputs,
+            Backward backward) {
+    push(std::span(inputs), std::span(outputs), std::move(backward));
+  }
+  void push(std::span<const Tensor* const> inputs, std::span<Tensor* const> outputs,
             Backward backward);
 
   /// Adds work that finds its own gradients, and so runs whether or not any has reached it.
@@ -75,9 +79,15 @@ class Tape {
   void backward();
   /// Starts from the context's loss scale as the gradient of `loss`.
   void backward(const Tensor& loss);
+  /// The same, but the ops that it does not reach stay for a later loss, as long as a tensor leads
+  /// to them. Reaching an op for the second time is an error.
+  void backward_and_keep_the_rest(const Tensor& loss);
 
  private:
   struct Node {
+    /// Returns whether a gradient has reached it. If none has, it is as it was.
+    bool run();
+
     Gradients gradients;
     Backward backward;
   };

@@ -17,6 +17,9 @@ BufferBinding& binding_of(const BufferState& state) {
   fail("the layer uses the buffer {}, which it does not declare. Use add_module.", state.name());
 }
 
+// An Eager's ops run at once, so it needs no value of its own.
+bool is_direct(const BufferBinding& binding) { return !binding.value.defined(); }
+
 void check_fits(const BufferState& state, const Tensor& value) {
   RONDO_CHECK(value.defined() && value.shape() == state.shape() && value.dtype() == state.dtype(),
               "the buffer {} is {} {}, and cannot take {} {}", state.name(),
@@ -69,7 +72,10 @@ const Shape& Buffer::shape() const { return state_of(*this).shape(); }
 
 // A copy, since the next micro-batch's value takes the same memory while backward or a download may
 // still want this one.
-Buffer::operator Tensor() const { return copy_here(binding_of(state_of(*this)).value); }
+Buffer::operator Tensor() const {
+  const BufferBinding& binding = binding_of(state_of(*this));
+  return copy_here(is_direct(binding) ? state_->value() : binding.value);
+}
 
 void Buffer::set(const Tensor& value) const {
   BufferBinding& binding = binding_of(state_of(*this));
@@ -80,6 +86,7 @@ void Buffer::set(const Tensor& value) const {
               "the buffer {} belongs to several layers, which run at the same time, so it cannot "
               "be set. Give each layer its own.",
               state_->name());
+  if (is_direct(binding)) return state_->commit(value);
   binding.value = detached(value);
   binding.changed = true;
 }

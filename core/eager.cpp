@@ -29,23 +29,43 @@ class Eager::State final : public Allocator {
                                       .pass = &pass_});
   }
 
-  ~State() override {
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
-      if (pass_.buffers[i].changed) buffers_[i]->commit(pass_.buffers[i].value);
-    }
-  }
-
   std::shared_ptr<Storage> allocate(std::size_t bytes, Stream& /*stream*/) override {
     return allocate_host(bytes);
   }
 
-  void backward(const Tensor& loss) {
-    Tape recorded = std::exchange(tape_, {});
-    const Context unrecorded(stream_, *this);
-    recorded.backward(loss);
+  Tensor add_variable(const Tensor& tensor) {
+    std::erase_if(variables_, [](const auto& variable) { return variable.expired(); });
+    Tensor leaf = as_leaf(tensor);
+    variables_.push_back(TensorParts::variable(leaf));
+    return leaf;
   }
 
-  const Binding* find(const ParameterBlock* block) const {
+  bool is_variable(const Tensor& tensor) const {
+    return requires_grad(tensor) &&
+           std::any_of(variables_.begin(), variables_.end(), [&](const auto& variable) {
+             return variable.lock() == TensorParts::variable(tensor);
+           });
+  }
+
+  void backward(const Tensor& loss) {
+    Context::Options options = context_->options();
+    options.tape = nullptr;
+    pass_.saved.clear();  // nothing is ever recomputed
+    const Context unrecorded(stream_, *this, options);
+    tape_.backward_and_keep_the_rest(loss);
+  }
+
+  void discard_gradients() {
+    for (const Binding& binding : bindings_) {
+      if (binding.gradient.defined())
+        stream_.zero(address_of(binding.gradient), binding.gradient.bytes());
+    }
+    for (const auto& weak : variables_) {
+      if (const std::shared_ptr<Variable> variable = weak.lock()) variable->gradient = {};
+    }
+  }
+
+  Binding* find(const ParameterBlock* block) {
     const auto found = std::find_if(bindings_.begin(), bindings_.end(),
                                     [&](const Binding& binding) { return binding.block == block; });
     return found != bindings_.end() ? &*found : nullptr;
@@ -54,27 +74,29 @@ class Eager::State final : public Allocator {
  private:
   void bind(const Parameter& parameter, const EagerOptions& options) {
     ParameterBlock& block = *state_of(parameter).block();
-    if (!parameter.trainable()) frozen_.push_back(parameter);
-    if (find(&block) != nullptr) return;
-    block.wait_for_update();
-    // A gradient's pages cost nothing until they are written.
-    bindings_.push_back(
-        {&block, block.weights(),
-         options.gradients ? allocate_page_tensor(block.elements(), DType::fp32) : Tensor()});
+    Binding* binding = find(&block);
+    if (binding == nullptr) {
+      block.wait_for_update();
+      binding = &bindings_.emplace_back(Binding{&block, block.weights()});
+    }
+    if (!parameter.trainable()) {
+      frozen_.push_back(parameter);
+    } else if (options.gradients && !binding->gradient.defined()) {
+      binding->gradient = allocate_page_tensor(block.elements(), DType::fp32);
+    }
   }
 
+  // With no value of its own, the binding reads and writes the buffer itself.
   void bind(const Buffer& buffer) {
-    BufferState* state = &state_of(buffer);
-    if (std::find(buffers_.begin(), buffers_.end(), state) != buffers_.end()) return;
-    buffers_.push_back(state);
-    pass_.buffers.push_back({state, buffer.read()});
+    state_of(buffer).settle();
+    pass_.buffers.push_back({&state_of(buffer)});
   }
 
   Modules modules_;  // keeps their blocks and buffers alive
   HostStream stream_;
   std::vector<Binding> bindings_;
   std::vector<Parameter> frozen_;
-  std::vector<BufferState*> buffers_;
+  std::vector<std::weak_ptr<Variable>> variables_;
   PassState pass_;
   Tape tape_;
   std::optional<Context> context_;
@@ -88,7 +110,7 @@ Eager::~Eager() = default;
 Tensor Eager::variable(const Tensor& tensor) {
   RONDO_CHECK(tensor.on_host() && is_compute_dtype(tensor.dtype()),
               "a variable is an fp32, bf16 or fp16 tensor in host memory");
-  return as_leaf(tensor);
+  return state_->add_variable(tensor);
 }
 
 void Eager::backward(const Tensor& loss) {
@@ -101,8 +123,11 @@ void Eager::backward(const Tensor& loss) {
   state_->backward(loss);
 }
 
+void Eager::discard_gradients() { state_->discard_gradients(); }
+
 Tensor Eager::gradient(const Tensor& variable) const {
-  RONDO_CHECK(requires_grad(variable), "gradient: the tensor did not come from Eager::variable");
+  RONDO_CHECK(state_->is_variable(variable),
+              "gradient: the tensor did not come from Eager::variable, and no other keeps one");
   const Tensor& gradient = TensorParts::variable(variable)->gradient;
   return gradient.defined() ? gradient.to(DType::fp32)
                             : Tensor::zeros(variable.shape(), DType::fp32);

@@ -24,8 +24,8 @@ struct EagerOptions {
 ///     const Tensor gradient = eager.gradient(layer->parameters()[0]);
 ///
 /// The modules must have been initialised or loaded, and no pipeline may train them meanwhile.
-/// Changes to their buffers are stored when it ends. Make it a local variable: a thread's Eagers
-/// and Graphs must end in the reverse order of their beginnings.
+/// Which parameters are frozen is settled when it begins. Make it a local variable: a thread's
+/// Eagers and Graphs must end in the reverse order of their beginnings.
 class Eager {
  public:
   explicit Eager(const Modules& modules = {}, const EagerOptions& options = {});
@@ -36,9 +36,11 @@ class Eager {
   /// The same elements, as a tensor whose gradient is wanted.
   Tensor variable(const Tensor& tensor);
 
-  /// Runs all that was recorded backwards from `loss`, one fp32 number, and forgets it. Gradients
-  /// add up over calls.
+  /// Runs the ops that led to `loss`, one fp32 number, backwards. That releases what they kept, so
+  /// a later loss that depends on one of them is an error. Gradients add up over calls.
   void backward(const Tensor& loss);
+  /// Sets every gradient to zero.
+  void discard_gradients();
 
   /// An fp32 copy of the gradient so far: zeros if `backward` has not reached it.
   Tensor gradient(const Tensor& variable) const;

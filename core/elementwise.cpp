@@ -2,6 +2,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/context.h"
+#include "rondo/core/numeric.h"
 
 namespace rondo {
 
@@ -12,6 +13,9 @@ Tensor zeros(Shape shape, DType dtype) {
 }
 
 Tensor full(Shape shape, DType dtype, float value) {
+  RONDO_CHECK(is_compute_dtype(dtype),
+              "full: expected fp32, bf16 or fp16, found {}. Convert the result with to_dtype.",
+              to_string(dtype));
   Tensor tensor = empty(std::move(shape), dtype);
   launch(Fill{dtype, address_of(tensor), value, tensor.numel()});
   return tensor;

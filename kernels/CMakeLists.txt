@@ -1,4 +1,4 @@
-rondo_library(PUBLIC_HEADERS custom_op.h head_layout.h layer_ops.h ops.h)
+rondo_library(PUBLIC_HEADERS custom_op.h head_layout.h layer_ops.h mean_loss.h ops.h)
 target_link_libraries(rondo_kernels PUBLIC rondo_core PRIVATE hwy::hwy)
 if(RONDO_CUDA)
   target_link_libraries(rondo_kernels PRIVATE CUDA::cublas CUDA::cudart)

@@ -17,42 +17,39 @@ namespace {
 using Tensors = std::vector<Tensor>;
 
 // What backward must know of a tensor, without keeping its elements.
-struct Endpoint {
-  explicit Endpoint(const Tensor& tensor) : shape(tensor.shape()), dtype(tensor.dtype()) {
-    TensorParts::set_variable(handle, TensorParts::variable(tensor));
-  }
+struct Form {
+  explicit Form(const Tensor& tensor) : shape(tensor.shape()), dtype(tensor.dtype()) {}
 
-  Tensor handle;
   Shape shape;
   DType dtype;
 };
 
 struct CustomBackward {
   std::string op;
-  std::vector<Endpoint> inputs, outputs;
+  std::vector<Form> inputs, outputs;
   std::function<Tensors(const Tensors&)> backward;
 
-  void operator()() const {
-    Tensors given;
-    for (const Endpoint& output : outputs) given.push_back(take_gradient(output.handle));
-    if (std::none_of(given.begin(), given.end(), std::mem_fn(&Tensor::defined))) return;
-    for (std::size_t i = 0; i < given.size(); ++i) {
-      if (!given[i].defined() && is_compute_dtype(outputs[i].dtype))
-        given[i] = zeros(outputs[i].shape, outputs[i].dtype);
+  // The tape knows only the outputs that are not integers.
+  void operator()(Gradients& recorded) const {
+    Tensors given(outputs.size());
+    for (int i = 0, known = 0; i < std::ssize(outputs); ++i) {
+      if (!is_compute_dtype(outputs[i].dtype)) continue;
+      const Tensor& gradient = recorded.of_output(known++);
+      given[i] = gradient.defined() ? gradient : zeros(outputs[i].shape, outputs[i].dtype);
     }
     const Tensors gradients = unrecorded(given);
     RONDO_CHECK(gradients.size() == inputs.size(),
                 "{}: backward returned {} gradients for {} inputs", op, gradients.size(),
                 inputs.size());
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
+    for (int i = 0; i < std::ssize(inputs); ++i) {
       const Tensor& gradient = gradients[i];
-      if (!gradient.defined() || !requires_grad(inputs[i].handle)) continue;
+      if (!gradient.defined() || !recorded.wants(i)) continue;
       RONDO_CHECK(gradient.shape() == inputs[i].shape && gradient.dtype() == inputs[i].dtype,
                   "{}: backward returned {} {} for input {}, which is {} {}", op,
                   to_string(gradient.dtype()), to_string(gradient.shape()), i,
                   to_string(inputs[i].dtype), to_string(inputs[i].shape));
       check_resident(op, {&gradient});
-      add_gradient(inputs[i].handle, detached(gradient));
+      recorded.add(i, detached(gradient));
     }
   }
 
@@ -202,17 +199,23 @@ Tensors with_backward(std::string_view op, const Tensors& inputs, const Tensors&
   RONDO_CHECK(backward != nullptr, "{}: the backward function is empty", op);
   Context& context = Context::current();
   context.mark_save_point();
-  const bool records = std::any_of(inputs.begin(), inputs.end(), needs_gradient);
   Tensors results;
   for (const Tensor& output : outputs) {
     check_present(op, output);
-    results.push_back(records && is_compute_dtype(output.dtype()) ? as_leaf(output)
-                                                                  : detached(output));
+    results.push_back(detached(output));
   }
-  if (records) {
+  std::vector<const Tensor*> from;
+  std::vector<Tensor*> to;
+  for (const Tensor& input : inputs) from.push_back(&input);
+  for (Tensor& result : results) {
+    if (is_compute_dtype(result.dtype())) to.push_back(&result);
+  }
+  if (context.tape() != nullptr && !to.empty() &&
+      std::any_of(inputs.begin(), inputs.end(), requires_grad)) {
     context.tape()->push(
-        CustomBackward{std::string(op), std::vector<Endpoint>(inputs.begin(), inputs.end()),
-                       std::vector<Endpoint>(results.begin(), results.end()), std::move(backward)});
+        from, to,
+        CustomBackward{std::string(op), std::vector<Form>(inputs.begin(), inputs.end()),
+                       std::vector<Form>(outputs.begin(), outputs.end()), std::move(backward)});
   }
   return results;
 }
@@ -225,9 +228,7 @@ Tensor with_backward(std::string_view op, const Tensors& inputs, const Tensor& o
       [of_one = std::move(backward)](const Tensors& given) { return of_one(given[0]); })[0];
 }
 
-bool needs_gradient(const Tensor& input) {
-  return requires_grad(input) && Context::current().tape() != nullptr;
-}
+bool needs_gradient(const Tensor& input) { return requires_grad(input); }
 
 void run_kernel(std::string_view op, const Tensors& tensors, const CustomKernel& kernel) {
   const DeviceKind kind = Context::current().stream().kind();

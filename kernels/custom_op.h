@@ -24,7 +24,8 @@ std::vector<Tensor> with_backward(
     std::string_view op, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
     std::function<std::vector<Tensor>(const std::vector<Tensor>& gradients)> backward);
 
-/// Whether anything will use the gradient of an input. If not, `backward` need not compute it.
+/// Whether the gradient of an input is wanted. If not, `backward` need not compute it. Ask in the
+/// op or in its `backward`.
 bool needs_gradient(const Tensor& input);
 
 /// A tensor for a kernel to fill, on the device that is running the ops.

@@ -67,8 +67,8 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
                   const Tensor& bias = {}, double eps = 1e-5);
 
 struct Pool2dOptions {
-  /// By default the kernel's size.
-  std::optional<Size2d> stride = {};
+  /// 0 stands for the kernel's size.
+  Size2d stride = 0;
   /// At most half the kernel's size.
   Size2d padding = 0;
   /// Whether an average counts the padding's zeros.

@@ -35,11 +35,16 @@ struct ChannelNorm {
   }
   constexpr std::int64_t shares() const { return ceil_div(rows, rows_per_share()); }
   constexpr std::int64_t share_size() const { return samples * 2 * channels; }
+  /// One of three rows of a sample, at fractions that miss the corners of a batch's images.
+  constexpr std::int64_t probe_row(std::int64_t sample, int which) const {
+    return sample * rows + rows * (21 + 31 * which) / 101;
+  }
 };
 
 /// y = (x - mean) * inverse_std * weight + bias + residual, perhaps with ReLU. The sums are of the
-/// distance from the first row, which waits in `mean`, and of its square: sums of x itself would
-/// lose the variance beside a large mean.
+/// distance from an origin, which waits in `mean`, and of its square: sums of x itself would lose
+/// the variance beside a large mean. So would an outlier as the origin, which is therefore the
+/// median of the probe rows.
 struct ChannelNormForward {
   ChannelNorm norm;
   const void* bias;      // may be null

@@ -17,16 +17,18 @@ void check_elements(std::string_view op, const Tensor& first,
               to_string(first.dtype()));
   for (const Tensor* other : others) {
     RONDO_CHECK(!other->defined() || other->dtype() == first.dtype(),
-                "{}: the dtypes {} and {} differ", op, to_string(first.dtype()),
-                to_string(other->dtype()));
+                "{}: the dtypes {} and {} differ. Convert one with to_dtype.", op,
+                to_string(first.dtype()), to_string(other->dtype()));
   }
   check_resident(op, {&first});
   check_resident(op, others);
 }
 
 void check_indices(std::string_view op, std::string_view name, const Tensor& tensor) {
-  RONDO_CHECK(tensor.defined() && tensor.dtype() == DType::int32, "{}: {} must be an int32 tensor",
-              op, name);
+  RONDO_CHECK(tensor.defined(), "{}: {} must be an int32 tensor, but is missing", op, name);
+  RONDO_CHECK(tensor.dtype() == DType::int32,
+              "{}: {} must be an int32 tensor, not {}. Convert it with to_dtype.", op, name,
+              to_string(tensor.dtype()));
   check_resident(op, {&tensor});
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
@@ -167,6 +168,9 @@ struct ValuesAndIndices {
 /// The first NaN, or else the first of those that tie. It alone gets the gradient.
 ValuesAndIndices max(const Tensor& x, int dim, bool keepdim = false);
 ValuesAndIndices min(const Tensor& x, int dim, bool keepdim = false);
+/// A fraction would pass for a dimension. For a bound, use clamp_min or clamp_max.
+void max(const Tensor& x, std::floating_point auto bound) = delete;
+void min(const Tensor& x, std::floating_point auto bound) = delete;
 Tensor argmax(const Tensor& x, int dim, bool keepdim = false);
 Tensor argmin(const Tensor& x, int dim, bool keepdim = false);
 /// Among all the elements, in row-major order.

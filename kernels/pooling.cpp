@@ -39,6 +39,7 @@ Tensor pool_evenly(std::string_view op, const Tensor& x, PoolKind kind, Size2d k
   check_images(op, x);
   const auto axis = [&](std::int64_t in, std::int64_t size, std::int64_t stride,
                         std::int64_t padding) {
+    if (stride == 0) stride = size;
     RONDO_CHECK(std::min(size, stride) > 0 && std::max(size, stride) <= kLargestWindow,
                 "{}: the kernel's size and stride go from 1 to {}, but they are {} and {}", op,
                 kLargestWindow, size, stride);
@@ -51,7 +52,7 @@ Tensor pool_evenly(std::string_view op, const Tensor& x, PoolKind kind, Size2d k
     return PoolAxis{static_cast<int>(in), static_cast<int>((in + 2 * padding - size) / stride + 1),
                     static_cast<int>(size), static_cast<int>(stride), static_cast<int>(padding)};
   };
-  const Size2d stride = options.stride.value_or(kernel);
+  const Size2d stride = options.stride;
   const PoolAxis height = axis(x.size(1), kernel.height, stride.height, options.padding.height);
   return pool(x, kind, height, axis(x.size(2), kernel.width, stride.width, options.padding.width));
 }

@@ -34,8 +34,9 @@ DType common_dtype(std::string_view op, const Operand& a, const Operand& b) {
   if (!b.is_number) check_present(op, b.tensor);
   const DType dtype = (a.is_number ? b : a).tensor.dtype();
   check_dtype(op, dtype);
-  RONDO_CHECK(b.is_number || b.tensor.dtype() == dtype, "{}: the dtypes {} and {} differ", op,
-              to_string(dtype), to_string(b.tensor.dtype()));
+  RONDO_CHECK(b.is_number || b.tensor.dtype() == dtype,
+              "{}: the dtypes {} and {} differ. Convert one with to_dtype.", op, to_string(dtype),
+              to_string(b.tensor.dtype()));
   return dtype;
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "rondo/core/check.h"
+#include "rondo/kernels/broadcast.h"
 
 namespace rondo::nn {
 namespace {
@@ -184,15 +185,18 @@ Value MultiheadAttention::forward(const Value& input) const {
   const Tensor& x = input.tensor();
   check_input(x);
   const std::int64_t size = x.size(2) / heads_;
-  if (!options_.is_causal || (options_.dropout > 0 && is_training()) || size > kLargestFusedHead)
-    return attend(x, x, x);
+  const Tensor qkv = linear(x, in_proj_weight, in_proj_bias);
+  const bool drops = options_.dropout > 0 && is_training();
+  if (!options_.is_causal || drops || size > kLargestFusedHead || x.numel() == 0) {
+    const std::vector<Tensor> parts = chunk(qkv, 3, 2);
+    return mix(parts[0], parts[1], parts[2], {});
+  }
 
-  std::vector<std::int32_t> offsets(x.size(0) + 1);
-  for (std::int64_t i = 0; i <= x.size(0); ++i)
-    offsets[i] = static_cast<std::int32_t>(i * x.size(1));
-  const Tensor qkv = linear(flatten(x, 0, 1), in_proj_weight, in_proj_bias);
+  // Made on the device, since a copy from the host would wait for it.
+  const std::int64_t end = x.size(0) * x.size(1) + 1;
+  const Tensor offsets = slice(arange(end), 0, 0, end, x.size(1));
   const Heads heads{static_cast<int>(heads_), static_cast<int>(heads_), static_cast<int>(size)};
-  const Tensor mixed = attention(qkv, to_device(Tensor::from(offsets)), x.size(1), heads);
+  const Tensor mixed = attention(flatten(qkv, 0, 1), offsets, x.size(1), heads);
   return (*out_proj)(reshape(mixed, x.shape()));
 }
 
@@ -203,27 +207,39 @@ Tensor MultiheadAttention::attend(const Tensor& query, const Tensor& key, const 
               "MultiheadAttention: the queries {}, keys {} and values {} do not belong together",
               to_string(query.shape()), to_string(key.shape()), to_string(value.shape()));
   const std::int64_t width = query.size(2);
-  const std::int64_t size = width / heads_;
-  // To [batch, heads, length, size].
+  if (mask.defined()) {
+    check_broadcasts_to("MultiheadAttention", "the mask", mask.shape(),
+                        {query.size(0), heads_, query.size(1), key.size(1)});
+  }
   const auto project = [&](const Tensor& x, std::int64_t part) {
     const auto rows_of = [&](const Parameter& all) {
       return all.defined() ? slice(all, 0, part * width, (part + 1) * width) : Tensor();
     };
-    const Tensor y = linear(x, rows_of(in_proj_weight), rows_of(in_proj_bias));
-    return transpose(reshape(y, {x.size(0), x.size(1), heads_, size}), 1, 2);
+    return linear(x, rows_of(in_proj_weight), rows_of(in_proj_bias));
   };
-  const Tensor queries = project(query, 0) / std::sqrt(static_cast<double>(size));
-  Tensor scores = matmul(queries, transpose(project(key, 1), 2, 3));
+  const Tensor queries = project(query, 0);
+  const Tensor keys = project(key, 1);
+  return mix(queries, keys, project(value, 2), mask);
+}
+
+Tensor MultiheadAttention::mix(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                               const Tensor& mask) const {
+  const std::int64_t size = queries.size(2) / heads_;
+  const auto in_heads = [&](const Tensor& x) {
+    return reshape(x, {x.size(0), x.size(1), heads_, size});
+  };
+  const Tensor scaled = transpose(in_heads(queries), 1, 2) / std::sqrt(static_cast<double>(size));
+  Tensor scores = matmul(scaled, permute(in_heads(keys), {0, 2, 3, 1}));
   constexpr double kHidden = -std::numeric_limits<double>::infinity();
   if (options_.is_causal) {
-    const Tensor positions = unsqueeze(arange(query.size(1)), 1);
-    scores = masked_fill(scores, arange(key.size(1)) > positions, kHidden);
+    const Tensor positions = unsqueeze(arange(queries.size(1)), 1);
+    scores = masked_fill(scores, arange(keys.size(1)) > positions, kHidden);
   }
   if (mask.defined()) scores = masked_fill(scores, mask, kHidden);
   Tensor weights = softmax(scores, -1);
   if (is_training()) weights = dropout(weights, options_.dropout);
-  const Tensor mixed = transpose(matmul(weights, project(value, 2)), 1, 2);
-  return (*out_proj)(reshape(mixed, query.shape()));
+  const Tensor mixed = transpose(matmul(weights, transpose(in_heads(values), 1, 2)), 1, 2);
+  return (*out_proj)(reshape(mixed, queries.shape()));
 }
 
 Identity::Identity() : Lambda([](const Tensor& x) { return x; }) {}
@@ -259,11 +275,20 @@ Flatten::Flatten(int start_dim, int end_dim)
 Permute::Permute(std::vector<int> dims)
     : Lambda([dims = std::move(dims)](const Tensor& x) { return permute(x, dims); }) {}
 
-Tensor CrossEntropyLoss::forward(const Value& output, const Value& labels) const {
-  const Tensor mean = cross_entropy(
-      output.tensor(), labels.tensor(),
-      {.ignore_index = options_.ignore_index, .label_smoothing = options_.label_smoothing});
-  return mean / this_pass::micro_batches();
+Tensor CrossEntropyLoss::sum_terms(const Value& output, const Value& labels) const {
+  return cross_entropy(output.tensor(), labels.tensor(),
+                       {.ignore_index = options_.ignore_index,
+                        .reduction = Reduction::sum,
+                        .label_smoothing = options_.label_smoothing});
+}
+
+Tensor CrossEntropyLoss::count_terms(const Value& labels) const {
+  const Tensor& targets = labels.tensor();
+  if (!is_floating(targets.dtype()))
+    return sum(to_dtype(targets != options_.ignore_index, DType::fp32));
+  Shape rows = targets.shape();  // of probabilities
+  if (!rows.empty()) rows[rows.size() > 1 ? 1 : 0] = 1;
+  return full({}, DType::fp32, static_cast<float>(numel(rows)));
 }
 
 }  // namespace rondo::nn

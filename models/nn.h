@@ -11,6 +11,7 @@
 
 #include "rondo/core/module.h"
 #include "rondo/kernels/layer_ops.h"
+#include "rondo/kernels/mean_loss.h"
 #include "rondo/kernels/ops.h"
 
 // The layers of torch.nn, with its defaults, its first weights, and its names and shapes of
@@ -37,6 +38,10 @@ class Sequential : public Layer {
   void append(std::shared_ptr<const Layer> layer);
   /// Under a name of its own. An empty name adds no prefix to the layer's parameters.
   void append(std::string name, std::shared_ptr<const Layer> layer);
+  template <std::derived_from<Layer> L>
+  void append(std::string name, L layer) {
+    append(std::move(name), std::make_shared<const L>(std::move(layer)));
+  }
 
   /// For a Pipeline, which then schedules each of them.
   const Layers& layers() const { return layers_; }
@@ -218,6 +223,9 @@ class MultiheadAttention : public Layer {
 
  private:
   void check_input(const Tensor& x) const;
+  /// Of projected inputs.
+  Tensor mix(const Tensor& queries, const Tensor& keys, const Tensor& values,
+             const Tensor& mask) const;
 
   std::int64_t heads_;
   MultiheadAttentionOptions options_;
@@ -257,11 +265,14 @@ struct CrossEntropyLossOptions {
   double label_smoothing = 0;
 };
 
-/// Of logits [n, classes] against int32 labels [n]: the mean of the micro-batches' means.
-class CrossEntropyLoss : public Loss {
+/// `cross_entropy` of the outputs and the labels, over the whole batch.
+class CrossEntropyLoss : public MeanLoss {
  public:
   explicit CrossEntropyLoss(const CrossEntropyLossOptions& options = {}) : options_(options) {}
-  Tensor forward(const Value& output, const Value& labels) const override;
+
+ protected:
+  Tensor sum_terms(const Value& output, const Value& labels) const override;
+  Tensor count_terms(const Value& labels) const override;
 
  private:
   CrossEntropyLossOptions options_;

@@ -190,7 +190,13 @@ void ResNet::save(const fs::path& folder) const {
 ResNet load_resnet(const std::string& source, const ResNetOptions& options) {
   DType dtype = options.dtype.value_or(DType::fp32);
   if (!options.dtype && find_cuda_devices().count > 0) dtype = DType::bf16;
+  std::error_code unreadable;
   if (std::optional<ResNetConfig> config = resnet_config(source)) {
+    if (options.log.warning && fs::exists(fs::path(source) / "model.safetensors", unreadable)) {
+      options.log.warning(fmt::format(
+          "{0} starts from random weights. For those in the folder of that name, give ./{0}",
+          source));
+    }
     config->num_classes = options.num_classes.value_or(config->num_classes);
     config->in_channels = options.in_channels.value_or(config->in_channels);
     ResNet model(*config);
@@ -198,7 +204,6 @@ ResNet load_resnet(const std::string& source, const ResNetOptions& options) {
     return model;
   }
 
-  std::error_code unreadable;
   fs::path path = source;
   if (!fs::is_regular_file(path, unreadable)) {
     RONDO_CHECK(!source.starts_with("resnet") || fs::exists(path, unreadable) ||

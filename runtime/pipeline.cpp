@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/kernels/mean_loss.h"
 #include "rondo/optim/update.h"
 #include "rondo/runtime/intake.h"
 
@@ -69,6 +70,11 @@ class Submission {
     } catch (const InputError& error) {
       fail("the labels cannot be split as the inputs are. Check that they have as many rows: {}",
            error.what());
+    }
+    const auto* mean = dynamic_cast<const MeanLoss*>(request_.loss.get());
+    if (mean != nullptr && !request_.labels.outlet) {
+      const CallerContext context(*host_);
+      request_.labels = with_total_count(*mean, request_.labels.values);
     }
     return scheduler_->start(request_);
   }

@@ -101,14 +101,24 @@ HWY_INLINE Floats centered(const InputRow& x, std::int64_t i, float mean) {
 
 }  // namespace
 
+void choose_origins(const ChannelNorm norm) {
+  for (std::int64_t sample = 0; sample < norm.samples; ++sample) {
+    for (std::int64_t i = 0; i < norm.channels; i += kLanes) {
+      const Floats a = input(norm, norm.x, norm.probe_row(sample, 0)).load(i);
+      const Floats b = input(norm, norm.x, norm.probe_row(sample, 1)).load(i);
+      const Floats c = input(norm, norm.x, norm.probe_row(sample, 2)).load(i);
+      floats(norm, norm.mean, sample).store(i, hn::Max(hn::Min(a, b), hn::Min(hn::Max(a, b), c)));
+    }
+  }
+}
+
 void sum_distances(const ChannelNormForward op, std::int64_t index) {
   const ChannelNorm& norm = op.norm;
   const Share share(norm, index);
   const Sums sums(norm, share);
-  const InputRow first_row = input(norm, norm.x, share.sample * norm.rows);
   const std::initializer_list<const void*> arrays = {norm.x};
   for_each_column(norm, share, arrays, [&](auto channel, auto begin, auto end) HWY_ATTR {
-    const Floats origin = first_row.load(channel);
+    const Floats origin = floats(norm, norm.mean, share.sample).load(channel);
     Floats sum = splat(0);
     Floats squares = splat(0);
     for (std::int64_t row = begin; row < end; ++row) {
@@ -118,8 +128,6 @@ void sum_distances(const ChannelNormForward op, std::int64_t index) {
     }
     sums.add(channel, sum, squares);
   });
-  for (std::int64_t i = 0; share.number == 0 && i < norm.channels; i += kLanes)
-    floats(norm, norm.mean, share.sample).store(i, first_row.load(i));
 }
 
 void normalize_channels(const ChannelNormForward op, std::int64_t index) {
@@ -238,6 +246,7 @@ HWY_AFTER_NAMESPACE();
 namespace rondo {
 namespace {
 
+HWY_EXPORT(choose_origins);
 HWY_EXPORT(sum_distances);
 HWY_EXPORT(normalize_channels);
 HWY_EXPORT(sum_gradients);
@@ -262,6 +271,7 @@ void add_shares(const ChannelNorm& norm) {
 
 void ChannelNormForward::cpu() const {
   if (!norm.uses_running) {
+    HWY_DYNAMIC_DISPATCH(choose_origins)(norm);
     for_each_share(norm, [&](std::int64_t i) { HWY_DYNAMIC_DISPATCH(sum_distances)(*this, i); });
     add_shares(norm);
   }

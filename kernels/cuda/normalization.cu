@@ -73,7 +73,12 @@ template <class T>
 __global__ void sum_distances(const ChannelNorm norm) {
   constexpr int N = kPackSize<T>;
   const ChannelStrip<T> strip(norm);
-  const Pack<T> origin = strip.load(norm.x, strip.sample * norm.rows);
+  const Pack<T> a = strip.load(norm.x, norm.probe_row(strip.sample, 0));
+  const Pack<T> b = strip.load(norm.x, norm.probe_row(strip.sample, 1));
+  const Pack<T> c = strip.load(norm.x, norm.probe_row(strip.sample, 2));
+  float origin[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) origin[i] = fmaxf(fminf(a[i], b[i]), fminf(fmaxf(a[i], b[i]), c[i]));
   float sums[N] = {};
   float squares[N] = {};
   for (std::int64_t row = strip.begin; row < strip.end; row += blockDim.y) {

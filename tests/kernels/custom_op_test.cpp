@@ -81,6 +81,18 @@ TEST_P(CustomOp, HasSeveralOutputsAndABackwardInOps) {
   EXPECT_EQ(floats_of(take_gradient(leaf)), std::vector<float>({1, -2, 4}));
 }
 
+TEST_P(CustomOp, CanAskInBackwardWhichGradientsAreWanted) {
+  const Tensor a = as_leaf(full({1}, DType::fp32, 2));
+  const Tensor b = full({1}, DType::fp32, 3);
+  tape().backward(sum(with_backward("product", {a, b}, a * b, [a, b](const Tensor& dy) {
+    EXPECT_FALSE(needs_gradient(b));
+    return Tensors{needs_gradient(a) ? dy * b : Tensor(), Tensor()};
+  })));
+  const Tensor gradient = take_gradient(a);
+  ASSERT_TRUE(gradient.defined());
+  EXPECT_EQ(floats_of(gradient), std::vector<float>({3}));
+}
+
 TEST_P(CustomOp, RunsTheExamplesKernel) {
   const Tensor x = Tensor::from(std::vector<float>{-1, 0.5F, 3});
   EXPECT_EQ(floats_of(squared_relu(to_device(x))), std::vector<float>({0, 0.25F, 9}));
@@ -127,6 +139,52 @@ TEST(Eager, RunsAModuleForwardAndBackward) {
     }
     EXPECT_EQ(floats_of(layer->passes.read()), Floats({3}));
   }
+}
+
+TEST(Eager, KeepsTheOpsThatALossDoesNotReach) {
+  using Floats = std::vector<float>;
+  Eager eager;
+  const Tensor generator = eager.variable(Tensor::from(Floats{2}));
+  const Tensor critic = eager.variable(Tensor::from(Floats{5}));
+  const Tensor fake = tripled(square(generator), [](const Tensor& dy) { return Tensors{3 * dy}; });
+  eager.backward(sum(critic * detach(fake)));
+  EXPECT_EQ(floats_of(eager.gradient(critic)), Floats{12});
+  eager.discard_gradients();
+  const Tensor loss = sum(critic * fake);
+  eager.backward(loss);
+  EXPECT_EQ(floats_of(eager.gradient(critic)), Floats{12});
+  EXPECT_EQ(floats_of(eager.gradient(generator)), Floats{60});
+
+  EXPECT_REFUSED(eager.backward(loss), "an earlier backward has run");
+  EXPECT_REFUSED(eager.backward(sum(fake)), "an earlier backward has run");
+  EXPECT_REFUSED(eager.gradient(fake), "did not come from Eager::variable");
+  eager.backward(sum(generator));
+  EXPECT_EQ(floats_of(eager.gradient(generator)), Floats{61});
+}
+
+TEST(Eager, ReleasesTheOpsThatNoTensorLeadsTo) {
+  Eager eager;
+  const Tensor x = eager.variable(Tensor::zeros({1}, DType::fp32));
+  const std::weak_ptr<Storage> kept = TensorParts::storage(exp(x));
+  EXPECT_FALSE(kept.expired());
+  eager.backward(sum(x));
+  EXPECT_TRUE(kept.expired());
+}
+
+TEST(Eager, SharesBuffersAndDiscardsGradientsWhileItLives) {
+  using Floats = std::vector<float>;
+  const auto layer = std::make_shared<Affine>();
+  initialize({layer}, DType::fp32, 0);
+  Eager eager({layer});
+  const Tensor x = Tensor::from(Floats{3, 4});
+  eager.backward(sum((*layer)(x)));
+  EXPECT_EQ(floats_of(layer->passes.read()), Floats{1});
+  layer->passes.write(Tensor::from(Floats{10}, {}));
+  const Tensor loss = sum((*layer)(x));
+  eager.discard_gradients();
+  eager.backward(loss);
+  EXPECT_EQ(floats_of(layer->passes.read()), Floats{11});
+  EXPECT_EQ(floats_of(eager.gradient(layer->weight)), Floats({3, 4}));
 }
 
 TEST(Eager, ChangesAndRecordsNothingInEvaluation) {

@@ -261,7 +261,7 @@ Solution solve_pool(const Problem& problem, const Windows& down, const Windows& 
 
 Case pool_case(const std::string& name, bool is_max, const Shape& x, Size2d size,
                const Pool2dOptions& options) {
-  const Size2d stride = options.stride.value_or(size);
+  const Size2d stride = options.stride.height > 0 ? options.stride : size;
   return {(is_max ? "max_pool2d_" : "avg_pool2d_") + name,
           {{x}},
           [=](const Tensors& in) {
@@ -332,6 +332,22 @@ TEST_P(LayerOps, NormsKeepASmallVarianceBesideALargeMean) {
                             group_norm(on_device(values, {1, 2, 2}), 1, {}, {}, 0),
                             layer_norm(on_device(values, {4}), {4}, {}, {}, 0)};
   for (const Tensor& y : results) EXPECT_EQ(floats_of(y), (std::vector<float>{1, -1, 1, -1}));
+}
+
+// A sequence's first token is often far larger than the others.
+TEST_P(LayerOps, NormsKeepTheirDigitsWhereverAnOutlierIs) {
+  constexpr Index kRows = 20200;
+  for (const Index outlier : {Index{0}, kRows * 52 / 101}) {
+    std::vector<float> values(kRows);
+    for (Index i = 0; i < kRows; ++i) values[i] = i == outlier ? 9876.5F : std::sin(1.0F * i);
+    double mean = 0;
+    double variance = 0;
+    for (const double value : values) mean += value / kRows;
+    for (const double value : values) variance += (value - mean) * (value - mean) / kRows;
+    const double expected = (values[outlier] - mean) / std::sqrt(variance + 1e-5);
+    const Tensor y = group_norm(on_device(values, {1, kRows, 1}), 1);
+    EXPECT_NEAR(floats_of(y)[outlier], expected, 1e-5 * expected) << outlier;
+  }
 }
 
 TEST_P(LayerOps, MaxPoolingTakesTheFirstOfTiesAndKeepsNaN) {
@@ -422,7 +438,7 @@ std::vector<Case> layer_cases() {
       pool_case("no_images", true, {0, 4, 4, 2}, 2, {}),
       pool_case("small", true, {1, 4, 3, 2}, 2, {.stride = 1}),
       pool_case("overlapping", true, {2, 9, 8, 19}, 3, {.stride = 2, .padding = 1}),
-      pool_case("with_gaps", true, {1, 8, 41, 32}, {2, 1}, {.stride = Size2d{3, 1}}),
+      pool_case("with_gaps", true, {1, 8, 41, 32}, {2, 1}, {.stride = {3, 1}}),
       pool_case("counted_padding", false, {2, 7, 6, 16}, {3, 2}, {.stride = 2, .padding = 1}),
       pool_case("uncounted_padding", false, {2, 5, 6, 3}, 3,
                 {.stride = 1, .padding = 1, .count_include_pad = false}),

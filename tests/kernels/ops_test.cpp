@@ -504,6 +504,12 @@ TEST_P(Ops, GiveNanForAnIndexOutOfRange) {
 
 INSTANTIATE_ON_EACH_DEVICE(Ops);
 
+template <class Second>
+constexpr bool kMaxTakes = requires(const Tensor& x, Second second) {
+  max(x, second);
+};
+static_assert(kMaxTakes<int> && kMaxTakes<std::size_t> && !kMaxTakes<double>);
+
 TEST(OpsOnHost, NameTheOpAndBothShapesInAnError) {
   const Eager eager;
   const Tensor x = zeros({2, 3}, DType::fp32);
@@ -514,6 +520,8 @@ TEST(OpsOnHost, NameTheOpAndBothShapesInAnError) {
       {[&] { where(x > 0, y, 1); }, "where: the shapes [2, 3] and [4, 2] do not broadcast"},
       {[&] { where(x, x, x); }, "where: a mask is uint8, as comparisons give, not fp32"},
       {[&] { where(x > 0, arange(3), 0.5); }, "where: int32 cannot hold the number 0.5"},
+      {[&] { full({3}, DType::uint8, 1); }, "full: expected fp32, bf16 or fp16, found uint8"},
+      {[&] { cross_entropy(x, zeros({2}, DType::int64)); }, "not int64. Convert it with to_dtype"},
       {[&] { eq(x, arange(3)); }, "eq: the dtypes fp32 and int32 differ"},
       {[&] { pow(2, arange(3)); }, "pow: expected fp32, bf16 or fp16, found int32"},
       {[&] { matmul(x, y); }, "matmul: the shapes [2, 3] and [4, 2] cannot be multiplied"},

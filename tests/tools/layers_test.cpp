@@ -262,6 +262,88 @@ TEST(Layers, EvalHoldsInCallsThatTrainFromThenOn) {
   EXPECT_EQ(state_dict(net).at("0.num_batches_tracked").elements<std::int64_t>()[0], 21);
 }
 
+// Eight micro-batches of ten rows have one or two each, and here some have no label that counts.
+TEST(Layers, CrossEntropyLossIsTheWholeBatchsMeanHoweverItIsSplit) {
+  const nn::Sequential net(nn::Linear(3, 4));
+  initialize(net.children(), DType::fp32, 0);
+  const Parameter weight = net.parameters()[0];
+  std::vector<float> values(40);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::abs(std::sin(1.0F * i));
+  const Tensor x = Tensor::from(std::vector(values.begin(), values.begin() + 30), {10, 3});
+  const auto loss = std::make_shared<nn::CrossEntropyLoss>(
+      nn::CrossEntropyLossOptions{.ignore_index = 9, .label_smoothing = 0.1});
+  for (const Tensor& labels : {Tensor::from<std::int32_t>({9, 9, 0, 1, 9, 2, 3, 9, 3, 1}),
+                               Tensor::from(values, {10, 4})}) {
+    float expected = 0;
+    Tensor gradient;
+    {
+      Eager eager(net.children());
+      const Tensor mean =
+          cross_entropy(net(x), labels, {.ignore_index = 9, .label_smoothing = 0.1});
+      expected = floats_of(mean)[0];
+      EXPECT_FLOAT_EQ(floats_of(loss->forward(net(x), labels))[0], expected);
+      eager.backward(mean);
+      gradient = eager.gradient(weight);
+    }
+    const Runtime runtime({.devices = "cpu:0,1"});
+    Pipeline pipeline(runtime, net.layers());
+    for (const int pieces : {1, 3, 8}) {
+      const RunOptions split{.micro_batches = pieces};
+      EXPECT_NEAR(pipeline.evaluate(x, labels, loss, split).get(), expected, kBeforeUpdates);
+      EXPECT_NEAR(pipeline.forward_backward(x, labels, loss, split).get(), expected,
+                  kBeforeUpdates);
+      EXPECT_LT(distance(weight.gradient(), gradient), kBeforeUpdates) << pieces;
+      pipeline.discard_gradients();
+    }
+    if (labels.rank() == 1) continue;
+    Pipeline teacher(runtime, {std::make_shared<nn::Identity>()});
+    EXPECT_NEAR(pipeline.evaluate(x, teacher.forward(labels, {.micro_batches = 2}), loss).get(),
+                expected, kBeforeUpdates);
+  }
+}
+
+// One device keeps each mask and each batch's statistics, and three make them again.
+TEST(Layers, DropTheSameAndCountOnceWhenRecomputed) {
+  const auto trained = [](const std::string& devices, const Plan& plan) {
+    nn::Sequential net(nn::MultiheadAttention(4, 2, {.dropout = 0.3, .is_causal = true}),
+                       nn::Sequential(nn::Dropout(0.3), nn::BatchNorm2d(4), nn::Dropout(0.3)));
+    net.append("head", nn::Sequential(nn::Flatten(), nn::Linear(12, 2)));
+    initialize(net.children(), DType::fp32, 0);
+    std::vector<float> values(48);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(1.0F * i);
+    SGD optimizer(net.parameters(), {.lr = 0.1});
+    Pipeline pipeline(Runtime({.devices = devices}), net.layers(),
+                      {.run = {.micro_batches = 2, .plan = plan}});
+    pipeline.forward_backward(Tensor::from(values, {4, 3, 4}),
+                              Tensor::from<std::int32_t>({0, 1, 1, 0}),
+                              std::make_shared<nn::CrossEntropyLoss>());
+    pipeline.step(optimizer);
+    pipeline.synchronize();
+    return state_dict(net);
+  };
+  const StateDict state = trained(
+      "cpu:0,1,2", {.forward = {{0, 2}}, .fused = LayerRange{2, 4}, .backward = {{1, 2}, {0, 1}}});
+  expect_same_bits(state, trained("cpu:0", {.fused = LayerRange{0, 4}}));
+  EXPECT_EQ(state.at("1.1.num_batches_tracked").elements<std::int64_t>()[0], 2);
+  EXPECT_NE(floats_of(state.at("0.out_proj.bias")), std::vector<float>(4));
+  EXPECT_TRUE(state.contains("head.1.weight"));
+}
+
+TEST(Layers, AttentionTakesNoTokensButNoMaskThatWouldGrowItsScores) {
+  const auto layer = std::make_shared<nn::MultiheadAttention>(
+      4, 2, nn::MultiheadAttentionOptions{.is_causal = true});
+  initialize({layer}, DType::fp32, 0);
+  const Eager eager({layer});
+  for (const Shape& shape : {Shape{0, 3, 4}, {2, 0, 4}})
+    EXPECT_EQ((*layer)(zeros(shape, DType::fp32)).shape(), shape);
+  const Tensor x = zeros({1, 3, 4}, DType::fp32);
+  EXPECT_WORDS(error_of([&] {
+                 layer->attend(x, x, x, zeros({2, 1, 1, 3}, DType::uint8));
+               }),
+               "MultiheadAttention: the mask has the shape [2, 1, 1, 3], which does not broadcast "
+               "to [1, 2, 3, 3]");
+}
+
 // The bounds and deviations are those in the documentation of torch.nn and torchvision.
 TEST(Layers, StartWithPyTorchsWeights) {
   const nn::Sequential net(nn::Linear(100, 4000), nn::Conv2d(50, 400, 2, {.groups = 2}),
@@ -385,6 +467,21 @@ TEST(ResNet, SavesWhatItLoadedAndCanTakeANewHead) {
   EXPECT_NE(floats_of(changed.at("fc.bias")), std::vector<float>(9));
   for (const char* name : {"fc.weight", "fc.bias"}) changed[name] = stored[name];
   expect_same_bits(stored, changed);
+}
+
+TEST(ResNet, WarnsWhenANameHidesAFolderOfWeights) {
+  const TempDir folder;
+  fs::create_directory_symlink(fixtures_dir() / "layers/small_resnet", folder / "resnet18");
+  const fs::path before = fs::current_path();
+  fs::current_path(folder.path());
+  std::string warnings;
+  const ResNetOptions options{.dtype = DType::fp32,
+                              .log = {.warning = [&](std::string_view text) { warnings += text; }}};
+  EXPECT_EQ(load_resnet("./resnet18", options).config().in_channels, 1);
+  EXPECT_EQ(warnings, "");
+  EXPECT_EQ(load_resnet("resnet18", options).config().in_channels, 3);
+  EXPECT_WORDS(warnings, "give ./resnet18");
+  fs::current_path(before);
 }
 
 TEST(ResNet, RefusesWhatIsNotOne) {
