@@ -11,8 +11,12 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 # SIMD code is compiled once for each Highway target, so there are only three.
-target_compile_definitions(hwy::hwy INTERFACE
-  "HWY_DISABLED_TARGETS=(~(HWY_BASELINE_TARGETS|HWY_AVX2|HWY_AVX3))")
+set(hwy_targets "HWY_DISABLED_TARGETS=(~(HWY_BASELINE_TARGETS|HWY_AVX2|HWY_AVX3))")
+if(PROJECT_IS_TOP_LEVEL)
+  target_compile_definitions(hwy::hwy INTERFACE ${hwy_targets})
+else()  # hwy::hwy may be the parent's
+  add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:${hwy_targets}>)
+endif()
 
 if(RONDO_CURL)
   find_package(CURL REQUIRED)

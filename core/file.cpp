@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "rondo/core/check.h"
+#include "rondo/core/write_guard.h"
 
 namespace rondo {
 namespace {
@@ -84,6 +85,7 @@ void File::read_at(std::uint64_t offset, void* out, std::size_t bytes) const {
 }
 
 void File::write(const void* data, std::size_t bytes) {
+  const WriteGuard guard;
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t count = ::write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
     if (count < 0 && errno == EINTR) continue;
@@ -93,6 +95,7 @@ void File::write(const void* data, std::size_t bytes) {
 }
 
 void File::write_at(std::uint64_t offset, std::string_view text) {
+  const WriteGuard guard;
   for (std::size_t done = 0; done < text.size();) {
     const ssize_t count = ::pwrite(descriptor_, text.data() + done, text.size() - done,
                                    static_cast<off_t>(offset + done));
@@ -103,6 +106,7 @@ void File::write_at(std::uint64_t offset, std::string_view text) {
 }
 
 void File::truncate(std::uint64_t size) {
+  const WriteGuard guard;
   if (::ftruncate(descriptor_, static_cast<off_t>(size)) != 0) {
     fail<Error>("{}: cannot write: {}", path_.string(), reason());
   }

@@ -16,6 +16,7 @@
 #include "rondo/core/check.h"
 #include "rondo/core/device.h"
 #include "rondo/core/topology.h"
+#include "rondo/core/write_guard.h"
 
 namespace rondo {
 namespace {
@@ -108,6 +109,7 @@ std::shared_ptr<Storage> allocate_file_pages(std::size_t bytes,
   const int file = ::mkostemp(name.data(), O_CLOEXEC);
   if (file < 0) fail_in_folder(folder, errno);
   ::unlink(name.c_str());  // so the space comes back however the process ends
+  const WriteGuard guard;
   int error = EINTR;
   while (error == EINTR) error = ::posix_fallocate(file, 0, static_cast<off_t>(bytes));
   void* data = MAP_FAILED;

@@ -22,6 +22,8 @@ void CausalLm::save(const std::filesystem::path& folder, std::optional<DType> dt
   model_->save(folder, dtype);
 }
 
+const std::shared_ptr<LanguageModel>& inside_of(const CausalLm& model) { return model.model_; }
+
 CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options) {
   DType dtype = options.dtype.value_or(DType::fp32);
   if (!options.dtype && find_cuda_devices().count > 0) dtype = DType::bf16;

@@ -50,9 +50,10 @@ class CausalLm {
 
  private:
   friend CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options);
-  explicit CausalLm(std::shared_ptr<const LanguageModel> model) : model_(std::move(model)) {}
+  friend const std::shared_ptr<LanguageModel>& inside_of(const CausalLm& model);
+  explicit CausalLm(std::shared_ptr<LanguageModel> model) : model_(std::move(model)) {}
 
-  std::shared_ptr<const LanguageModel> model_;
+  std::shared_ptr<LanguageModel> model_;
 };
 
 /// Loads a Hugging Face folder, or a hub id such as "Qwen/Qwen3-0.6B".

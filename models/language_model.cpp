@@ -9,7 +9,8 @@
 namespace rondo {
 
 LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype)
-    : config_(read_decoder_config(folder)),
+    : folder_(std::filesystem::absolute(folder)),
+      config_(read_decoder_config(folder)),
       decoder_(config_),
       dtype_(dtype),
       files_(folder),

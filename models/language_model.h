@@ -17,6 +17,9 @@ class LanguageModel {
   LanguageModel(const std::filesystem::path& folder, DType dtype);
 
   const DecoderConfig& config() const { return config_; }
+  /// Where its config came from, and so where its tokenizer is.
+  const std::filesystem::path& folder() const { return folder_; }
+  DType dtype() const { return dtype_; }
   const Decoder& decoder() const { return decoder_; }
   std::int64_t parameter_count() const;
 
@@ -34,11 +37,15 @@ class LanguageModel {
   void save(const std::filesystem::path& folder, std::optional<DType> dtype) const;
 
  private:
+  std::filesystem::path folder_;
   DecoderConfig config_;
   Decoder decoder_;
   DType dtype_;
   ModelFiles files_;
   std::vector<DType> source_dtypes_;
 };
+
+class CausalLm;
+const std::shared_ptr<LanguageModel>& inside_of(const CausalLm& model);
 
 }  // namespace rondo

@@ -44,6 +44,9 @@ rondo_test(models rondo_models)
 rondo_test(tools rondo_tools)
 add_dependencies(test_tools rondo)
 add_test(NAME example_distill COMMAND example_distill cpu:0,1)
+add_test(NAME example_finetune COMMAND example_finetune
+         ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/models/qwen3_yarn ${PROJECT_BINARY_DIR}/example_model
+         cpu:0,1)
 add_test(NAME example_resnet COMMAND example_resnet cpu:0,1)
 add_test(NAME example_transformer COMMAND example_transformer cpu:0,1)
 add_test(NAME bench_kernels
@@ -51,6 +54,16 @@ add_test(NAME bench_kernels
           -P ${PROJECT_SOURCE_DIR}/cmake/CheckKernelBenchmarks.cmake)
 add_test(NAME bench_optimizer COMMAND bench_optimizer --parameters=100000 --threads=2)
 find_package(Python3 3.10 REQUIRED)
+if(NOT RONDO_SANITIZE)  # a sanitizer must be linked into the program too
+  add_test(NAME example_ctypes COMMAND Python3::Interpreter -B
+           ${PROJECT_SOURCE_DIR}/tools/examples/finetune.py $<TARGET_FILE:rondo_shared>
+           ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/models/qwen3_yarn
+           ${PROJECT_BINARY_DIR}/example_ctypes_model cpu)
+  if(RONDO_INSTALL)
+    add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/outside/check ${PROJECT_BINARY_DIR})
+    set_tests_properties(install PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+  endif()
+endif()
 add_test(NAME compare COMMAND Python3::Interpreter -B
          ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py $<TARGET_FILE_DIR:rondo>)
 if(RONDO_CUDA)

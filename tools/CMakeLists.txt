@@ -1,7 +1,10 @@
-rondo_library(PUBLIC_HEADERS train/run_plan.h train/train_on.h train/trainer.h)
+rondo_library(PUBLIC_HEADERS train/c_api.h train/rows.h train/run_plan.h train/train_on.h
+                             train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
                       PRIVATE nlohmann_json::nlohmann_json)
 target_compile_features(rondo_tools INTERFACE cxx_std_20)
+set_source_files_properties(train/c_api.cpp PROPERTIES
+                            COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(rondo ${cli_sources})
@@ -18,15 +21,18 @@ if(RONDO_TESTS)
   set_source_files_properties(bench/kernels.cpp ${kernel_cases} PROPERTIES COMPILE_OPTIONS -O1)
   add_executable(bench_optimizer bench/optimizer.cpp)
   target_link_libraries(bench_optimizer PRIVATE rondo_optim benchmark::benchmark fmt::fmt)
-  add_executable(example_distill examples/distill.cpp)
-  target_link_libraries(example_distill PRIVATE rondo_runtime)
-  add_executable(example_resnet examples/resnet.cpp)
-  target_link_libraries(example_resnet PRIVATE rondo_models rondo_runtime)
+
+  # The examples see what users see.
+  foreach(example distill finetune resnet transformer)
+    add_executable(example_${example} examples/${example}.cpp)
+    target_link_libraries(example_${example} PRIVATE Rondo::rondo)
+  endforeach()
   add_library(example_op INTERFACE)
   target_include_directories(example_op INTERFACE examples)
+  target_compile_definitions(example_op INTERFACE RONDO_CUDA=$<BOOL:${RONDO_CUDA}>)
   if(RONDO_CUDA)
     target_sources(example_op INTERFACE examples/squared_relu.cu)
+    target_link_libraries(example_op INTERFACE CUDA::cudart)
   endif()
-  add_executable(example_transformer examples/transformer.cpp)
-  target_link_libraries(example_transformer PRIVATE example_op rondo_runtime)
+  target_link_libraries(example_transformer PRIVATE example_op)
 endif()

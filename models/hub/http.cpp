@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "rondo/core/check.h"
+#include "rondo/core/write_guard.h"
 
 namespace rondo::hub {
 
@@ -60,10 +61,15 @@ struct Transfer {
   }
 };
 
+void close_connections(CURL* curl) {
+  const WriteGuard guard;  // TLS says goodbye, perhaps to nobody
+  curl_easy_cleanup(curl);
+}
+
 }  // namespace
 
 HttpClient::HttpClient(Options options)
-    : options_(std::move(options)), curl_(curl_easy_init(), curl_easy_cleanup) {
+    : options_(std::move(options)), curl_(curl_easy_init(), close_connections) {
   if (!curl_) throw std::bad_alloc();
   const std::string& token = options_.token;
   RONDO_CHECK(std::all_of(token.begin(), token.end(), [](char c) { return c > ' ' && c <= '~'; }),
@@ -99,6 +105,8 @@ Response HttpClient::send_once(const std::string& url, const Request& request,
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options_.token.c_str());
   }
 
+  // With CURLOPT_NOSIGNAL, libcurl leaves handlers alone, and so SIGPIPE to its caller.
+  const WriteGuard guard;
   const CURLcode code = curl_easy_perform(curl);
   const char* location = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &location);

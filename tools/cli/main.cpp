@@ -1,8 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
-#include <charconv>
-#include <cmath>
 #include <csignal>
 #include <cstdio>
 
@@ -10,6 +8,7 @@
 #include "rondo/optim/options.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
+#include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/hardware.h"
 #include "rondo/tools/train/names.h"
 
@@ -18,37 +17,6 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadInput = 2;
-
-// Each flag is read by a function of its own: CLI11's conversions take "010" for eight, "-1" for a
-// large unsigned number, and "" for nothing.
-template <class Number>
-Number read_number(const std::string& flag, std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  RONDO_CHECK(error != std::errc::result_out_of_range, "{} is '{}', which is out of range", flag,
-              text);
-  RONDO_CHECK(error == std::errc() && end == text.data() + text.size(), "{} is '{}': expected {}",
-              flag, text,
-              std::is_unsigned_v<Number>   ? "a whole number, 0 or more"
-              : std::is_integral_v<Number> ? "a whole number"
-                                           : "a number");
-  return number;
-}
-
-std::size_t read_size(const std::string& flag, const std::string& text) {
-  double amount = 0;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
-  const std::string unit = CLI::detail::to_lower(end);
-  int power = unit.empty() || unit == "b" ? 0 : -1;
-  for (int i = 0; i < 4; ++i) {
-    const std::string letter(1, "kmgt"[i]);
-    if (unit == letter || unit == letter + "b" || unit == letter + "ib") power = i + 1;
-  }
-  const double bytes = std::ldexp(amount, 10 * power);
-  RONDO_CHECK(power >= 0 && bytes >= 1 && bytes < 0x1p46,
-              "{} is '{}': expected a size such as 512M or 8G", flag, text);
-  return static_cast<std::size_t>(bytes);
-}
 
 // A group of one command's flags.
 class Flags {
@@ -87,14 +55,8 @@ class Flags {
   template <class Enum, std::size_t kCount, class Target>
   void choice(const std::string& flag, const Name<Enum> (&names)[kCount], Target& target,
               const std::string& help) {
-    std::string choices;
-    for (const auto& name : names)
-      choices += fmt::format("{}{}", choices.empty() ? "" : "|", name.first);
-    add(flag, choices, help, [&names, &target, flag, choices](const std::string& text) {
-      const auto* found =
-          std::find_if(names, names + kCount, [&](const auto& name) { return name.first == text; });
-      RONDO_CHECK(found != names + kCount, "{} is '{}': expected {}", flag, text, choices);
-      target = found->second;
+    add(flag, choices_of(names), help, [&names, &target, flag](const std::string& text) {
+      target = read_choice(flag, names, text);
     });
   }
 
@@ -387,7 +349,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   using namespace rondo;
-  // Passing a file-size limit then gives an error that names the file.
+  // Passing a file-size limit on standard output then gives an error.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     return cli::run(argc, argv);

@@ -16,6 +16,7 @@ namespace rondo {
 namespace {
 
 constexpr std::int64_t kLinesPerTask = 16;
+constexpr std::size_t kBytesOfRowsAtOnce = std::size_t{4} << 20;
 // A file whose rows all have different fields should not bury the terminal.
 constexpr std::size_t kMaxKindsOfWarning = 12;
 
@@ -37,18 +38,20 @@ bool has_labels(std::span<const std::int32_t> labels) {
 
 class DatasetReader {
  public:
-  DatasetReader(std::filesystem::path file, const DataOptions& options)
-      : file_(std::move(file)), max_length_(options.max_length), encoder_(options) {}
+  DatasetReader(const DataSource& source, const DataOptions& options)
+      : source_(source),
+        name_(source.name()),
+        unit_(source.rows.empty() ? "line" : "row"),
+        max_length_(options.max_length),
+        on_progress_(options.on_progress),
+        encoder_(options) {}
 
   Dataset read(const Log& log) {
-    JsonlReader reader(file_);
-    for (auto lines = reader.next_batch(); !lines.empty(); lines = reader.next_batch()) {
-      add_batch(lines);
-    }
+    source_.rows.empty() ? add_file() : add_rows_in_memory();
     RONDO_CHECK(data_.size() > 0,
                 "{}: the file is empty. Expected one JSON object on each line, with `messages`, "
                 "`text` or `input_ids`.",
-                file_.string());
+                name_);
     data_.summary_.rows_cut = cut_.rows;
     data_.summary_.rows_without_labels = labels_cut_off_.rows + never_labelled_.rows;
     if (log.warning) warn(log);
@@ -56,7 +59,27 @@ class DatasetReader {
   }
 
  private:
+  void add_file() {
+    JsonlReader reader(source_.file);
+    for (auto lines = reader.next_batch(); !lines.empty(); lines = reader.next_batch()) {
+      add_batch(lines);
+    }
+  }
+
+  void add_rows_in_memory() {
+    const std::span<const std::string> rows = source_.rows.json();
+    for (std::int64_t next = 0; next < std::ssize(rows);) {
+      std::vector<JsonlReader::Line> lines;
+      for (std::size_t bytes = 0; next < std::ssize(rows) && bytes < kBytesOfRowsAtOnce; ++next) {
+        lines.push_back({next + 1, rows[next]});
+        bytes += rows[next].size();
+      }
+      add_batch(lines);
+    }
+  }
+
   void add_batch(const std::vector<JsonlReader::Line>& lines) {
+    if (on_progress_) on_progress_();
     std::vector<EncodedRow> rows(lines.size());
     // Kept, not thrown, so that the first bad line is reported whichever thread gets there first.
     std::vector<std::exception_ptr> errors(lines.size());
@@ -64,7 +87,7 @@ class DatasetReader {
       std::int64_t i = begin;
       try {
         for (; i < end; ++i) {
-          const std::string origin = fmt::format("{}, line {}", file_.string(), lines[i].number);
+          const std::string origin = fmt::format("{}, {} {}", name_, unit_, lines[i].number);
           rows[i] = encoder_.encode(lines[i].text, origin);
         }
       } catch (const InputError&) {
@@ -106,8 +129,8 @@ class DatasetReader {
   void warn(const Log& log) const {
     const auto report = [&](const Tally& tally, std::string_view what) {
       if (tally.rows == 0) return;
-      log.warning(fmt::format("{}: {} of {} rows {} (first at line {})", file_.string(), tally.rows,
-                              data_.size(), what, tally.first_line));
+      log.warning(fmt::format("{}: {} of {} rows {} (first at {} {})", name_, tally.rows,
+                              data_.size(), what, unit_, tally.first_line));
     };
     for (const auto& [what, tally] : others_) report(tally, what);
     report(cut_, fmt::format("cut at --max-length {}; the longest has {} tokens", max_length_,
@@ -119,8 +142,11 @@ class DatasetReader {
            "with no label tokens: no assistant message, only -100 in `labels`, or a single token");
   }
 
-  std::filesystem::path file_;
+  const DataSource& source_;
+  std::string name_;
+  const char* unit_;
   std::int64_t max_length_;
+  std::function<void()> on_progress_;
   RowEncoder encoder_;
   Dataset data_;
   std::size_t longest_uncut_ = 0;
@@ -148,9 +174,13 @@ Dataset Dataset::random(std::int64_t rows, std::int64_t length, std::int64_t voc
 
 Dataset read_dataset(const std::filesystem::path& file, const DataOptions& options,
                      const Log& log) {
+  return read_dataset(DataSource{.file = file}, options, log);
+}
+
+Dataset read_dataset(const DataSource& source, const DataOptions& options, const Log& log) {
   RONDO_CHECK(options.max_length > 0, "--max-length must be at least 1, not {}",
               options.max_length);
-  return DatasetReader(file, options).read(log);
+  return DatasetReader(source, options).read(log);
 }
 
 }  // namespace rondo

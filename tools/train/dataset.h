@@ -3,12 +3,15 @@
 #include <cstdint>
 #include <ctime>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "rondo/core/log.h"
 #include "rondo/models/batch.h"
+#include "rondo/tools/train/rows.h"
 #include "rondo/tools/train/train_on.h"
 
 namespace rondo {
@@ -22,6 +25,21 @@ struct DataOptions {
   TrainOn train_on = TrainOn::assistant;
   /// The time for a template that writes today's date.
   std::time_t now = 0;
+  /// Called every few megabytes. It throws to end the reading.
+  std::function<void()> on_progress = {};
+};
+
+/// A file, or rows in memory, or neither.
+struct DataSource {
+  /// Messages give rows in memory this name.
+  const char* flag = "";
+  std::filesystem::path file;
+  Rows rows;
+
+  bool empty() const { return file.empty() && rows.empty(); }
+  std::string name() const {
+    return rows.empty() ? file.string() : std::string(flag) + " in memory";
+  }
 };
 
 struct DataSummary {
@@ -68,5 +86,6 @@ class Dataset {
 /// Reads JSONL whose rows have `messages`, `text` or `input_ids`. `file` may be a pipe. The first
 /// bad line is an InputError. Rows with no label tokens are kept and warned of, even if all are so.
 Dataset read_dataset(const std::filesystem::path& file, const DataOptions& options, const Log& log);
+Dataset read_dataset(const DataSource& source, const DataOptions& options, const Log& log);
 
 }  // namespace rondo

@@ -5,7 +5,6 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
-#include "rondo/models/hub/hub.h"
 #include "rondo/optim/rules.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/tools/train/advice.h"
@@ -69,6 +68,11 @@ void check_exists(const char* flag, const fs::path& file) {
               error ? error.message() : "no such file", flag);
 }
 
+void check_exists(const DataSource& source) {
+  if (source.rows.empty()) return check_exists(source.flag, source.file);
+  RONDO_CHECK(source.file.empty(), "give {} as a file or as rows in memory, not both", source.flag);
+}
+
 void check_job_options(const JobOptions& options) {
   RONDO_CHECK(!options.model.empty(), "--model is missing");
   RONDO_CHECK(options.batch_size > 0, "--batch-size must be at least 1");
@@ -81,7 +85,7 @@ void check_job_options(const JobOptions& options) {
   RONDO_CHECK(
       !options.runtime.fp16_accumulation || options.dtype == DType::fp16,
       "--fp16-accumulation needs --dtype fp16: cards sum no other dtype's products in fp16");
-  if (!options.data.empty()) check_exists("--data", options.data);
+  if (!options.data.empty()) check_exists(data_of(options));
 }
 
 void check_train_options(const TrainOptions& options) {
@@ -104,7 +108,7 @@ void check_train_options(const TrainOptions& options) {
               "--save-dtype must be bf16, fp16 or fp32");
   choose_optimizer(options);
   check_job_options(options.job);
-  if (!options.eval_data.empty()) check_exists("--eval-data", options.eval_data);
+  if (!options.eval_data.empty()) check_exists(eval_data_of(options));
   if (!options.plan.empty()) check_exists("--plan", options.plan);
   if (!options.save_plan.empty()) check_save_plan(options);
 }
@@ -118,50 +122,70 @@ Workload training_on(const Dataset* data, const TrainOptions& options) {
           options.epochs.value_or(1)};
 }
 
-Dataset read_job_data(const fs::path& file, const fs::path& model_folder,
+Dataset read_job_data(const DataSource& source, const fs::path& model_folder,
                       const DecoderConfig& config, const JobOptions& options, std::time_t now,
-                      const Log& log) {
+                      const Log& log, Stop& stop) {
   ThreadPool threads(options.runtime.threads);
   const ThreadPool::Scope scope(threads);
   const std::int64_t max_length =
       options.max_length.value_or(default_max_length(config.max_positions));
-  Dataset data =
-      read_dataset(file, {model_folder, config.vocab_size, max_length, options.train_on, now}, log);
+  Dataset data = read_dataset(source,
+                              {model_folder, config.vocab_size, max_length, options.train_on, now,
+                               [&] { stop.throw_if_wanted(); }},
+                              log);
   const DataSummary& summary = data.summary();
   RONDO_CHECK(summary.label_tokens > 0 || summary.rows_cut == 0,
               "{}: no label tokens are left after rows are cut to --max-length {}. Raise it.",
-              file.string(), max_length);
+              source.name(), max_length);
   RONDO_CHECK(summary.label_tokens > 0,
               "{}: there are no label tokens. Conversations need an assistant turn, and token rows "
               "a label other than -100 after the first.",
-              file.string());
-  say(log.info, "data: {}, {} rows, {} tokens, of which {} are labels", file.string(),
+              source.name());
+  say(log.info, "data: {}, {} rows, {} tokens, of which {} are labels", source.name(),
       with_commas(summary.rows), with_commas(summary.tokens), with_commas(summary.label_tokens));
   if (summary.longest > config.max_positions) {
-    say(log.warning, "{} has a row of {} tokens, and the model was made for {}", file.string(),
+    say(log.warning, "{} has a row of {} tokens, and the model was made for {}", source.name(),
         summary.longest, config.max_positions);
   }
   return data;
 }
 
-Job::Job(const JobOptions& options, const TrainOptions* training, Log log)
+Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
+         std::shared_ptr<LanguageModel> loaded)
     : from_scratch_(training != nullptr && training->from_scratch),
+      is_loaded_(loaded != nullptr),
       log_(std::move(log)),
+      stop_(options.should_stop),
       scenario_(scenario_of(options, training)),
-      folder_(resolve_model(options.model, HubFiles::text, log_)),
-      model_(folder_, scenario_.dtype()),
-      forecaster_(model_.config()),
+      folder_(is_loaded_ ? loaded->folder() : fetch(HubFiles::text)),
+      model_(is_loaded_ ? std::move(loaded)
+                        : std::make_shared<LanguageModel>(folder_, scenario_.dtype())),
+      forecaster_(model_->config()),
       runtime_(runtime_options()),
-      pipeline_(runtime_, model_.decoder().layers(), pipeline_options(scenario_, training)) {
-  if (training == nullptr) model_.freeze();
-  if (!options.map_weights.empty()) model_.map_weights(options.map_weights);
-  if (!from_scratch_ && fs::is_directory(options.model))
-    weights_.emplace(model_.match_weights(folder_, log_));
+      pipeline_(runtime_, model_->decoder().layers(), pipeline_options(scenario_, training)) {
+  if (training == nullptr && !is_loaded_) model_->freeze();
+  if (!options.map_weights.empty()) model_->map_weights(options.map_weights);
+  if (!is_loaded_ && !from_scratch_ && fs::is_directory(options.model))
+    weights_.emplace(model_->match_weights(folder_, log_));
   say(log_.info, "model: {}, {} parameters in {}", options.model,
-      with_commas(model_.parameter_count()), to_string(dtype()));
+      with_commas(model_->parameter_count()), to_string(dtype()));
+}
+
+fs::path Job::fetch(HubFiles files) {
+  return stop_.while_downloading(
+      log_, [&](const Log& log) { return resolve_model(scenario_.job.model, files, log); });
+}
+
+// A forecast adds the weights to what the program holds, which must not have them too.
+void Job::discount_loaded_model() {
+  if (!is_loaded_) return;
+  const std::size_t weights = model_->parameter_count() * size_of(model_->dtype());
+  std::size_t& program = scenario_.hardware.program_bytes;
+  program -= std::min(program, weights);
 }
 
 RuntimeOptions Job::runtime_options() {
+  discount_loaded_model();
   JobOptions& job = scenario_.job;
   if (forecaster_.spare_host_memory(scenario_) == 0) {
     if (!can_imagine_rows(job.batch_size, max_length())) {
@@ -191,14 +215,15 @@ void Job::refuse(const Forecast& forecast) {
   throw InputError(message);
 }
 
-Dataset Job::read_data(const fs::path& file) const {
-  return read_job_data(file, folder_, model_.config(), scenario_.job, started_, log_);
+Dataset Job::read_data(const DataSource& source) {
+  return read_job_data(source, folder_, model_->config(), scenario_.job, started_, log_, stop_);
 }
 
 Forecast Job::plan(std::vector<Workload> workloads) {
   Workers& workers = *workers_of(runtime_);
   scenario_.workloads = std::move(workloads);
   measure_host_memory(scenario_.hardware, scenario_.job.runtime.ram);
+  discount_loaded_model();
   Scenario settled = scenario_;  // the devices are open, so their cap can no longer change
   settled.job.runtime.device_memory = workers.device_memory();
   Forecast forecast = forecaster_.forecast(settled);
@@ -206,10 +231,10 @@ Forecast Job::plan(std::vector<Workload> workloads) {
   split_ = forecast.split;
   scheduler_of(pipeline_).choose_to_save_attention(forecast.request.settings.saves_attention);
   std::size_t moments = 0;
-  for (const Parameter& parameter : model_.decoder().parameters())
+  for (const Parameter& parameter : model_->decoder().parameters())
     moments += state_bytes(scenario_.optimizer, parameter.shape());
   scheduler_of(pipeline_).expect_optimizer(static_cast<double>(moments) /
-                                           static_cast<double>(model_.parameter_count()));
+                                           static_cast<double>(model_->parameter_count()));
   if (forecast.rounds() > 1) run_options_.round_size = forecast.schedule.round_size;
   // A GPU's memory is reserved anyway, so a plan from measured times may use it. On CPU devices,
   // that would take host memory beyond the forecast.
@@ -226,7 +251,7 @@ Forecast Job::plan(std::vector<Workload> workloads) {
     const bool trains = scenario_.workloads[i].trains;
     schedules.push_back(scheduler_of(pipeline_).plan(
         {trains ? CallKind::training : CallKind::inference, example.inputs, example.labels,
-         model_.decoder().loss(), trains ? run_options_ : RunOptions{.plan = scenario_.plan}}));
+         model_->decoder().loss(), trains ? run_options_ : RunOptions{.plan = scenario_.plan}}));
   }
   workers.pool().reserve(std::ranges::max(schedules, {}, &Schedule::host_bytes).host_bytes);
 
@@ -258,12 +283,12 @@ std::size_t Job::device_peak() const {
 }
 
 void Job::load_weights(std::uint64_t seed) {
+  stop_.throw_if_wanted();
+  if (is_loaded_) return;
   const ThreadPool::Scope threads(workers_of(runtime_)->threads());
-  if (from_scratch_) return model_.initialize(seed);
-  if (!weights_)
-    weights_.emplace(
-        model_.match_weights(resolve_model(scenario_.job.model, HubFiles::all, log_), log_));
-  model_.load(*weights_);
+  if (from_scratch_) return model_->initialize(seed);
+  if (!weights_) weights_.emplace(model_->match_weights(fetch(HubFiles::all), log_));
+  model_->load(*weights_);
   weights_.reset();
 }
 
@@ -278,8 +303,9 @@ EvalResult Job::evaluate(const Dataset& data) {
     const Future<double> previous_mean = mean;
     const auto previous_label_tokens = static_cast<double>(label_tokens);
     if (done < batches) {
+      stop_.throw_if_wanted();
       const Batch batch = pack(order.next(), split_);
-      mean = pipeline_.evaluate(batch.inputs, batch.labels, model_.decoder().loss());
+      mean = pipeline_.evaluate(batch.inputs, batch.labels, model_->decoder().loss());
       label_tokens = batch.label_tokens;
     }
     if (done > 0) sum += previous_mean.get() * previous_label_tokens;

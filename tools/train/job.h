@@ -3,9 +3,11 @@
 #include <ctime>
 #include <optional>
 
+#include "rondo/models/hub/hub.h"
 #include "rondo/models/language_model.h"
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tools/train/forecast.h"
+#include "rondo/tools/train/stop.h"
 #include "rondo/tools/train/trainer.h"
 
 namespace rondo {
@@ -15,25 +17,32 @@ namespace rondo {
 
 /// Opening is left to the reader, since the file may be a pipe.
 void check_exists(const char* flag, const std::filesystem::path& file);
+inline DataSource data_of(const JobOptions& job) { return {"--data", job.data, job.rows}; }
+inline DataSource eval_data_of(const TrainOptions& options) {
+  return {"--eval-data", options.eval_data, options.eval_rows};
+}
+/// It must be one of the two, and no more.
+void check_exists(const DataSource& source);
 void check_job_options(const JobOptions& options);
 /// All but `out`. Files that are not named are not missed.
 void check_train_options(const TrainOptions& options);
 std::optional<Plan> read_plan_flag(const TrainOptions& options);
 Workload training_on(const Dataset* data, const TrainOptions& options);
-/// Throws if the file has no label token.
-Dataset read_job_data(const std::filesystem::path& file, const std::filesystem::path& model_folder,
+/// Throws if the data has no label token.
+Dataset read_job_data(const DataSource& source, const std::filesystem::path& model_folder,
                       const DecoderConfig& config, const JobOptions& options, std::time_t now,
-                      const Log& log);
+                      const Log& log, Stop& stop);
 
 /// A model on its devices, for training or evaluation. The steps are taken in the order declared:
 /// the quick checks come first, and the weights, which may be a long download, last.
 class Job {
  public:
   /// Reads the config, and checks that the model's state fits in host memory. `training` is null
-  /// for an evaluation.
-  Job(const JobOptions& options, const TrainOptions* training, Log log);
+  /// for an evaluation. A `loaded` model takes the place of the one that the options name.
+  Job(const JobOptions& options, const TrainOptions* training, Log log,
+      std::shared_ptr<LanguageModel> loaded = nullptr);
 
-  Dataset read_data(const std::filesystem::path& file) const;
+  Dataset read_data(const DataSource& source);
   /// Settles the split, and plans for the largest micro-batch of each workload, so that none can
   /// fail to fit later. Throws, saying what would fit, if the run does not.
   Forecast plan(std::vector<Workload> workloads);
@@ -44,7 +53,8 @@ class Job {
   /// The most that any device has held.
   std::size_t device_peak() const;
 
-  LanguageModel& model() { return model_; }
+  LanguageModel& model() { return *model_; }
+  Stop& stop() { return stop_; }
   Pipeline& pipeline() { return pipeline_; }
   const Split& split() const { return split_; }
   /// For training's calls.
@@ -54,15 +64,19 @@ class Job {
   std::time_t started() const { return started_; }
 
  private:
+  std::filesystem::path fetch(HubFiles files);
+  void discount_loaded_model();
   RuntimeOptions runtime_options();
   [[noreturn]] void refuse(const Forecast& forecast);
 
   bool from_scratch_;
+  bool is_loaded_;
   Log log_;
+  Stop stop_;
   std::time_t started_ = std::time(nullptr);
   Scenario scenario_;
   std::filesystem::path folder_;
-  LanguageModel model_;
+  std::shared_ptr<LanguageModel> model_;
   Forecaster forecaster_;
   Split split_;
   RunOptions run_options_;

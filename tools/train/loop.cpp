@@ -36,16 +36,19 @@ class Loop {
 
   bool run(BatchOrder order, TrainResult& result) {
     Queued current = queue(1, order);
+    bool is_stopping = false;
     while (true) {
       const std::int64_t step = current.report.step;
-      const bool may_be_last =
-          step == schedule_.total_steps || failed_in_a_row_ + 1 == kMostSkippedInARow;
+      const bool may_be_last = step == schedule_.total_steps || is_stopping ||
+                               failed_in_a_row_ + 1 == kMostSkippedInARow;
       std::optional<Queued> next;
       if (!may_be_last && !is_timed(step) && !is_timed(step + 1)) next = queue(step + 1, order);
       finish(current, result);
       if (options_.timings) gather_timings(current.report);
       if (failed_in_a_row_ == kMostSkippedInARow) return false;
       if (step == schedule_.total_steps) return 2 * failed_ < step;
+      is_stopping = job_.stop().is_wanted();
+      if (is_stopping && !next) return true;
       current = next ? std::move(*next) : queue(step + 1, order);
     }
   }

@@ -14,7 +14,7 @@ struct Steps {
 
 /// The loop of `train` and `bench`. Each step is queued before the one before it is waited for, so
 /// that the devices never wait for the data or the log. Returns false if the run has diverged:
-/// several steps in a row failed, or most of them did.
+/// several steps in a row failed, or most of them did. A stop lets the queued step end first.
 bool run_steps(Job& job, const TrainOptions& options, const Steps& steps, const BatchOrder& order,
                const Log& log, TrainResult& result);
 

@@ -226,25 +226,27 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
   check_train_options(run);
   check_machine(options);
   const std::optional<Plan> given = read_plan_flag(run);
-  const fs::path folder = resolve_model(job.model, HubFiles::text, log);
+  Stop stop(job.should_stop);
+  const fs::path folder = stop.while_downloading(
+      log, [&](const Log& watched) { return resolve_model(job.model, HubFiles::text, watched); });
   Forecaster forecaster(read_decoder_config(folder, Sketches::accept));
   const std::int64_t max_length = forecaster.max_length(job);
   RONDO_CHECK(
-      !job.data.empty() || can_imagine_rows(job.batch_size, max_length),
+      !data_of(job).empty() || can_imagine_rows(job.batch_size, max_length),
       "--batch-size {} and --max-length {} make too large a step. Lower one, or give --data.",
       job.batch_size, max_length);
 
   std::optional<Dataset> data;
   std::optional<Dataset> eval_data;
   std::size_t data_bytes = 0;
-  const auto read = [&](const fs::path& file, std::optional<Dataset>& rows) -> const Dataset* {
-    if (file.empty()) return nullptr;
-    rows = read_job_data(file, folder, forecaster.config(), job, std::time(nullptr), log);
+  const auto read = [&](const DataSource& source, std::optional<Dataset>& rows) -> const Dataset* {
+    if (source.empty()) return nullptr;
+    rows = read_job_data(source, folder, forecaster.config(), job, std::time(nullptr), log, stop);
     data_bytes += 2 * sizeof(std::int32_t) * rows->summary().tokens;
     return &*rows;
   };
-  std::vector<Workload> workloads = {training_on(read(job.data, data), run)};
-  if (const Dataset* rows = read(run.eval_data, eval_data)) workloads.push_back({rows});
+  std::vector<Workload> workloads = {training_on(read(data_of(job), data), run)};
+  if (const Dataset* rows = read(eval_data_of(run), eval_data)) workloads.push_back({rows});
 
   const Hardware hardware = hardware_of(options, data_bytes);
   if (job.runtime.fp16_accumulation && hardware.kind == DeviceKind::cpu)

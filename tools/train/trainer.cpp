@@ -1,5 +1,6 @@
 #include "rondo/tools/train/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "rondo/core/check.h"
@@ -78,18 +79,46 @@ Json settings_of(const TrainOptions& options, const Job& job, const LrSchedule& 
   return settings;
 }
 
-}  // namespace
+// Fills in what loading has settled.
+void adopt(const LanguageModel& model, JobOptions& job) {
+  RONDO_CHECK(job.model.empty() && job.map_weights.empty(),
+              "the model is loaded already, so leave --model and --map-weights unset");
+  RONDO_CHECK(job.dtype.value_or(model.dtype()) == model.dtype(),
+              "the model was loaded in {}. For another --dtype, load it again.",
+              to_string(model.dtype()));
+  job.model = model.folder();
+  job.dtype = model.dtype();
+}
 
-TrainResult train(const TrainOptions& options, const Log& log) {
+void check_outcome(const TrainResult& result, bool healthy) {
+  if (!healthy) {
+    fail<Error>(
+        "stopped at step {}: the gradients are not finite. {} has the weights from before that. "
+        "Try a lower --lr.",
+        result.steps, result.model.empty() ? "The model" : result.model.string());
+  }
+  if (result.skipped_steps == result.steps && !result.cancelled) {
+    fail<Error>(
+        "no step was applied: the gradients overflowed fp16 in all {}. Train for more steps, or "
+        "lower --loss-scale.",
+        result.steps);
+  }
+}
+
+TrainResult run_training(const TrainOptions& options, const Log& log,
+                         const std::shared_ptr<LanguageModel>& loaded) {
   check_train_options(options);
-  check_exists("--data", options.job.data);
-  RunFolder::check(options.out, options.overwrite, options.job.runtime.trace);
-  RunFolder::check_other_files(options);
-  RunFolder::make_room_for_trace(options.out, options.job.runtime.trace);
-  Job job(options.job, &options, log);
-  const Dataset data = job.read_data(options.job.data);
+  check_exists(data_of(options.job));
+  const bool has_folder = !loaded || !options.out.empty();
+  if (has_folder) {
+    RunFolder::check(options.out, options.overwrite, options.job.runtime.trace);
+    RunFolder::check_other_files(options);
+    RunFolder::make_room_for_trace(options.out, options.job.runtime.trace);
+  }
+  Job job(options.job, &options, log, loaded);
+  const Dataset data = job.read_data(data_of(options.job));
   std::optional<Dataset> eval_data;
-  if (!options.eval_data.empty()) eval_data = job.read_data(options.eval_data);
+  if (!eval_data_of(options).empty()) eval_data = job.read_data(eval_data_of(options));
   if (const auto id = data.end_of_turn_id()) job.model().add_stop_token(*id);
 
   std::vector<Workload> workloads = {training_on(&data, options)};
@@ -118,52 +147,54 @@ TrainResult train(const TrainOptions& options, const Log& log) {
   warn_of_slips(schedule, optimizer, log);
   job.load_weights(options.seed);
 
-  RunFolder folder(options.out, options.overwrite, options.job.runtime.trace,
+  // A stop up to here leaves an older run in the folder as it was.
+  const EvalResult at_start = eval_data ? job.evaluate(*eval_data) : EvalResult();
+  job.stop().throw_if_wanted();
+  std::optional<RunFolder> folder;
+  if (has_folder) {
+    folder.emplace(options.out, options.overwrite, options.job.runtime.trace,
                    settings_of(options, job, schedule, optimizer));
+  }
   TrainResult result;
-  const auto run_evaluation = [&]() -> std::optional<double> {
-    if (!eval_data) return std::nullopt;
-    const double loss = job.evaluate(*eval_data).loss;
-    folder.record_evaluation(result.steps, loss);
-    say(log.info, "eval loss {:.4f} at step {}", loss, result.steps);
-    return loss;
+  const auto report = [&](const EvalResult& evaluation) {
+    if (folder) folder->record_evaluation(result.steps, evaluation.loss);
+    say(log.info, "eval loss {:.4f} at step {}", evaluation.loss, result.steps);
+    if (options.on_eval) options.on_eval(result.steps, evaluation);
+    return evaluation.loss;
   };
-  result.initial_eval_loss = run_evaluation();
+  if (eval_data) result.initial_eval_loss = report(at_start);
   job.pipeline().synchronize();
   job.pipeline().take_timings();  // they are not a step's
   const Steps steps{schedule, std::min(kTimedStep, schedule.total_steps),
-                    [&](const StepReport& report) { folder.record_step(report); }};
+                    [&](const StepReport& step) {
+                      if (folder) folder->record_step(step);
+                    }};
   const bool healthy = run_steps(job, options, steps, order, log, result);
   job.pipeline().synchronize();
   const Plan last_plan = job.pipeline().plan();
+  result.cancelled = healthy && result.steps < schedule.total_steps;
+  const bool succeeded = healthy && !result.cancelled && result.skipped_steps < result.steps;
   // Before anything else can fail.
-  const bool has_learnt = result.skipped_steps < result.steps;
-  result.model = folder.save(job.model(), options.save_dtype, healthy && has_learnt);
-  if (!healthy) {
-    fail<Error>(
-        "stopped at step {}: the gradients are not finite. {} has the weights from before that. "
-        "Try a lower --lr.",
-        result.steps, result.model.string());
-  }
-  if (!has_learnt) {
-    fail<Error>(
-        "no step was applied: the gradients overflowed fp16 in all {}. Train for more steps, or "
-        "lower --loss-scale.",
-        result.steps);
-  }
+  if (folder) result.model = folder->save(job.model(), options.save_dtype, succeeded);
+  check_outcome(result, healthy);
   if (result.skipped_steps > 0)
     say(log.info, "{} of {} steps were skipped", result.skipped_steps, result.steps);
   if (!options.save_plan.empty()) save_plan(last_plan, options.save_plan);
-  result.eval_loss = run_evaluation();
+  try {
+    if (eval_data) result.eval_loss = report(job.evaluate(*eval_data));
+  } catch (const Cancelled&) {
+    result.cancelled = true;
+  }
   result.device_bytes = job.device_peak();
   return result;
 }
 
-EvalResult evaluate(const JobOptions& options, const Log& log) {
-  check_exists("--data", options.data);
+EvalResult run_evaluation(const JobOptions& options, const Log& log,
+                          const std::shared_ptr<LanguageModel>& loaded) {
+  check_exists(data_of(options));
   check_job_options(options);
-  Job job(options, nullptr, log);
-  const Dataset data = job.read_data(options.data);
+  Job job(options, nullptr, log, loaded);
+  const Dataset data = job.read_data(data_of(options));
   job.plan({{&data}});
   job.load_weights(0);
   const EvalResult result = job.evaluate(data);
@@ -172,6 +203,30 @@ EvalResult evaluate(const JobOptions& options, const Log& log) {
                 job.dtype() == DType::fp16 ? "Try --dtype bf16." : "Check the model's weights.");
   }
   return result;
+}
+
+}  // namespace
+
+TrainResult train(const TrainOptions& options, const Log& log) {
+  return run_training(options, log, nullptr);
+}
+
+EvalResult evaluate(const JobOptions& options, const Log& log) {
+  return run_evaluation(options, log, nullptr);
+}
+
+TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log) {
+  RONDO_CHECK(std::ranges::any_of(model.parameters(), &Parameter::trainable),
+              "all of the model's parameters are frozen. Load it as trainable.");
+  TrainOptions settled = options;
+  adopt(*inside_of(model), settled.job);
+  return run_training(settled, log, inside_of(model));
+}
+
+EvalResult evaluate(const CausalLm& model, const JobOptions& options, const Log& log) {
+  JobOptions settled = options;
+  adopt(*inside_of(model), settled);
+  return run_evaluation(settled, log, inside_of(model));
 }
 
 }  // namespace rondo

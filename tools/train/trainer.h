@@ -7,16 +7,25 @@
 #include <optional>
 #include <string>
 
+#include "rondo/core/error.h"
 #include "rondo/core/log.h"
+#include "rondo/models/causal_lm.h"
 #include "rondo/optim/schedule.h"
 #include "rondo/runtime/plan.h"
 #include "rondo/runtime/runtime.h"
+#include "rondo/tools/train/rows.h"
 #include "rondo/tools/train/train_on.h"
 
 // What `rondo train` and `rondo eval` do. Each option is the flag of the same name, and messages
 // call it that. An option that is left empty gets the default that docs/cli.md gives.
 
 namespace rondo {
+
+/// A job was stopped by its `should_stop` before it had anything to keep.
+class Cancelled : public Error {
+ public:
+  using Error::Error;
+};
 
 /// What training and evaluation share.
 struct JobOptions {
@@ -34,6 +43,11 @@ struct JobOptions {
   std::filesystem::path map_weights = {};
   /// Its log is replaced by the run's.
   RuntimeOptions runtime;
+  /// In place of `data`.
+  Rows rows = {};
+  /// Asked on the caller's thread: after each step and each batch of an evaluation, and now and
+  /// then while downloading and reading data. See `train` for what a yes does.
+  std::function<bool()> should_stop = {};
 };
 
 struct StepReport {
@@ -52,6 +66,13 @@ struct StepReport {
   bool skipped = false;
   /// In fp16, what the gradient was made with.
   std::optional<double> loss_scale = {};
+};
+
+struct EvalResult {
+  /// The mean over the label tokens.
+  double loss = 0;
+  std::int64_t tokens = 0;
+  std::int64_t label_tokens = 0;
 };
 
 struct TrainOptions {
@@ -89,6 +110,10 @@ struct TrainOptions {
   std::string optimizer = "adamw";
   /// By the names in its options struct, such as {"momentum", "0.9"} or {"moments", "int8"}.
   std::map<std::string, std::string> optimizer_options = {};
+  /// In place of `eval_data`.
+  Rows eval_rows = {};
+  /// Called after each evaluation, with the steps taken so far, on the caller's thread.
+  std::function<void(std::int64_t step, const EvalResult&)> on_eval = {};
 };
 
 struct TrainResult {
@@ -104,18 +129,24 @@ struct TrainResult {
   std::filesystem::path model;
   /// The most that any device held.
   std::size_t device_bytes = 0;
-};
-
-struct EvalResult {
-  /// The mean over the label tokens.
-  double loss = 0;
-  std::int64_t tokens = 0;
-  std::int64_t label_tokens = 0;
+  /// `should_stop` cut short the steps or the last evaluation.
+  bool cancelled = false;
 };
 
 /// Everything that can be checked is checked before the run's folder is touched.
+///
+/// A stop before the first step throws Cancelled. After that, the step that is under way is
+/// finished and reported, the weights are saved, and the result is `cancelled`. They go to
+/// model.stopped/ unless all steps were taken.
 TrainResult train(const TrainOptions& options, const Log& log = {});
 
+/// A stop throws Cancelled.
 EvalResult evaluate(const JobOptions& options, const Log& log = {});
+
+/// The same for a model in memory, which is trained in place, by a new optimizer in each call.
+/// `out` may be empty, and then nothing is written. Loading has settled `model`, `dtype` and
+/// `map_weights`, so leave them unset. `from_scratch` only chooses the default learning rate.
+TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log = {});
+EvalResult evaluate(const CausalLm& model, const JobOptions& options, const Log& log = {});
 
 }  // namespace rondo
