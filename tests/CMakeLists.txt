@@ -28,6 +28,8 @@ set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
 
 set_source_files_properties(models/hub_test.cpp PROPERTIES COMPILE_DEFINITIONS
   RONDO_CURL=$<BOOL:${RONDO_CURL}>)
+set_source_files_properties(tools/images_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
 
 set(ptxas "")
 if(RONDO_CUDA AND CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)

@@ -5,6 +5,11 @@ target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
 target_compile_features(rondo_tools INTERFACE cxx_std_20)
 set_source_files_properties(train/c_api.cpp PROPERTIES
                             COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(images/codecs.cpp PROPERTIES
+                            COMPILE_DEFINITIONS RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
+if(RONDO_IMAGES)
+  target_link_libraries(rondo_tools PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(rondo ${cli_sources})

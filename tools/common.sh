@@ -52,6 +52,7 @@ configure() {
   find_cuda
   [[ $cuda == ON ]] || say "building for the CPU only: $no_cuda_reason"
   options=(-DRONDO_CUDA="$cuda" -DRONDO_CURL="${RONDO_CURL:-ON}")
+  options+=(-DRONDO_IMAGES="${RONDO_IMAGES:-ON}")
   [[ -z ${RONDO_WERROR:-} ]] || options+=(-DRONDO_WERROR="$RONDO_WERROR")
   # The scripts share a build folder, so none may inherit another's architectures or cuDNN switch.
   options+=(-UCMAKE_CUDA_ARCHITECTURES -URONDO_CUDNN)

@@ -60,9 +60,9 @@ void Console::show_step(const StepReport& report) {
   if (report.step == 1) last_shown_ = {};  // the first loss is worth seeing at once
   show_progress(
       report.step, report.total_steps,
-      fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left", report.step, report.total_steps,
+      fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", report.step, report.total_steps,
                   report.loss, with_commas(std::llround(report.tokens_per_second)),
-                  format_duration(report.seconds_left)));
+                  report.images > 0 ? "images" : "tokens", format_duration(report.seconds_left)));
 }
 
 void Console::print(std::string_view prefix, std::string_view message) {

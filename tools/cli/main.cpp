@@ -8,6 +8,7 @@
 #include "rondo/optim/options.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
+#include "rondo/tools/images/image_trainer.h"
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/hardware.h"
 #include "rondo/tools/train/names.h"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadInput = 2;
+constexpr std::int64_t kImageBatchSize = 64;
 
 // A group of one command's flags.
 class Flags {
@@ -102,7 +104,7 @@ void add_device_flags(CLI::App& command, JobOptions& job) {
                "What devices compute in [bf16 on a GPU, fp32 on the CPU]");
   flags.toggle("--fp16-accumulation", job.runtime.fp16_accumulation,
                "With --dtype fp16, sum products in fp16: faster on GeForce cards");
-  flags.number<std::int64_t>("--batch-size", job.batch_size, "Rows a step [16]");
+  flags.number<std::int64_t>("--batch-size", job.batch_size, "Rows a step [16; images 64]");
   flags.number<std::int64_t>("--micro-batch-tokens", job.micro_batch_tokens,
                              "Pack micro-batches to this budget [4096, or --max-length if more]");
   flags.number<int>("--micro-batches", job.micro_batches, "Split a step into this many instead");
@@ -206,6 +208,32 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
   return out;
 }
 
+// For the commands that take image models. `training` is null for an evaluation.
+void add_image_flags(CLI::App& command, JobOptions& job, TrainOptions* training) {
+  command.get_option("--model")->description("A folder, a hub id, or a name such as resnet18");
+  command.get_option("--data")->type_name("PATH")->description(
+      "JSONL rows; or a folder of CIFAR files, IDX files or images by class");
+  Flags flags(command, "Images");
+  flags.number<int>("--image-size", job.image_size,
+                    "The side that the model sees [its own, or the images' if less]");
+  if (training == nullptr) return;
+  flags.choice("--augment", kAugmentNames, training->augment,
+               "Random changes [crop,flip; none for IDX files]");
+}
+
+// Only here is it known whether these flags were given.
+void settle_image_flags(const CLI::App& command, JobOptions& job) {
+  if (!images::is_image_job(job)) return;
+  RONDO_CHECK(command.get_option_no_throw("--image-size") != nullptr,
+              "`rondo {}` is for language models, and {} is an image model, which only train and "
+              "eval take. A run checks its memory first, and reports its speed.",
+              command.get_name(), job.model);
+  RONDO_CHECK(command.count("--train-on") == 0,
+              "--train-on is for language models, and {} is an image model. Leave it out.",
+              job.model);
+  if (command.count("--batch-size") == 0) job.batch_size = kImageBatchSize;
+}
+
 void add_bench_flags(CLI::App& command, BenchOptions& options) {
   Flags flags(command, "The run");
   add_model_flag(flags, options.train.job);
@@ -275,13 +303,16 @@ int run(int argc, char** argv) {
   train.footer("Example: rondo train --model Qwen/Qwen3-0.6B --data chats.jsonl --out run");
   add_data_flags(train, training.job)->required();
   add_train_flags(train, training)->required();
+  add_image_flags(train, training.job, &training);
   add_device_flags(train, training.job);
   add_host_flags(train, training.job, /*trains=*/true);
 
   JobOptions evaluation;
-  CLI::App& eval = *app.add_subcommand("eval", "Measure a model's loss on some rows");
+  CLI::App& eval =
+      *app.add_subcommand("eval", "Measure a model's loss, and its accuracy on images");
   eval.footer("Example: rondo eval --model run/model --data held_out.jsonl --json");
   add_data_flags(eval, evaluation)->required();
+  add_image_flags(eval, evaluation, nullptr);
   add_device_flags(eval, evaluation);
   add_host_flags(eval, evaluation, /*trains=*/false);
   add_idle_seed_flag(eval, unused_seed);
@@ -324,6 +355,13 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     fail("{}. See --help.", error.what());
+  }
+  for (const auto& [command, job] : {std::pair{&train, &training.job},
+                                     {&eval, &evaluation},
+                                     {&plan, &planning.train.job},
+                                     {&bench, &benching.train.job},
+                                     {&tokenize, &tokenizing.job}}) {
+    if (command->parsed()) settle_image_flags(*command, *job);
   }
   if (train.parsed()) {
     run_train(training, json);

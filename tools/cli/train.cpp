@@ -50,21 +50,32 @@ void run_train(TrainOptions options, bool json) {
   options.on_step = [&](const StepReport& report) { console.show_step(report); };
   const TrainResult result = train(options, console.log());
   if (!json) {
-    return print_result(fmt::format("trained {} on {} tokens; the model is in {}\n",
-                                    count_of(result.steps, "step"), with_commas(result.tokens),
+    return print_result(fmt::format("trained {} on {}; the model is in {}\n",
+                                    count_of(result.steps, "step"),
+                                    count_of(result.tokens, result.images > 0 ? "image" : "token"),
                                     printable(result.model.string())));
   }
   Json object = {{"steps", result.steps},          {"skipped_steps", result.skipped_steps},
                  {"tokens", result.tokens},        {"loss", result.loss},
                  {"model", result.model.string()}, {"device_bytes", result.device_bytes}};
+  if (result.images > 0) object["images"] = result.images;
   if (result.initial_eval_loss) object["initial_eval_loss"] = *result.initial_eval_loss;
   if (result.eval_loss) object["eval_loss"] = *result.eval_loss;
+  if (result.initial_eval_accuracy) object["initial_eval_accuracy"] = *result.initial_eval_accuracy;
+  if (result.eval_accuracy) object["eval_accuracy"] = *result.eval_accuracy;
   print_json(object);
 }
 
 void run_eval(const JobOptions& options, bool json) {
   Console console;
   const EvalResult result = evaluate(options, console.log());
+  if (result.accuracy && json)
+    return print_json(
+        {{"loss", result.loss}, {"accuracy", *result.accuracy}, {"images", result.images}});
+  if (result.accuracy) {
+    return print_result(fmt::format("loss {:.6f}\naccuracy {:.4f}\nimages {}\n", result.loss,
+                                    *result.accuracy, result.images));
+  }
   if (json)
     return print_json(
         {{"loss", result.loss}, {"tokens", result.tokens}, {"label_tokens", result.label_tokens}});

@@ -17,24 +17,34 @@ bool has_labels(const std::vector<Row>& rows) {
 
 }  // namespace
 
+// Fisher and Yates' shuffle, spelt out because std::shuffle differs between libraries.
+std::vector<std::int64_t> epoch_order(std::int64_t count, std::optional<std::uint64_t> seed,
+                                      std::uint64_t epoch) {
+  std::vector<std::int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  if (!seed) return order;
+  const RandomKey key = RandomKey(*seed).child("shuffle").child(epoch);
+  for (std::size_t i = order.size() - 1; i > 0; --i)
+    std::swap(order[i], order[key.bits(i) % (i + 1)]);
+  return order;
+}
+
+std::int64_t batches_in(double epochs, std::int64_t per_epoch) {
+  // Less a hair, so that 0.1 of 30 batches is 3.
+  const double batches = std::ceil(epochs * static_cast<double>(per_epoch) - 1e-9);
+  return std::max<std::int64_t>(static_cast<std::int64_t>(batches), 1);
+}
+
 BatchOrder::BatchOrder(const Dataset& data, std::int64_t batch_size,
                        std::optional<std::uint64_t> seed)
-    : data_(&data),
-      batch_size_(std::min(batch_size, data.size())),
-      seed_(seed),
-      order_(data.size()) {
+    : data_(&data), batch_size_(std::min(batch_size, data.size())), seed_(seed) {
   start_epoch(0);
 }
 
-// Fisher and Yates' shuffle, spelt out because std::shuffle differs between libraries.
 void BatchOrder::start_epoch(std::uint64_t epoch) {
   epoch_ = epoch;
   position_ = 0;
-  std::iota(order_.begin(), order_.end(), 0);
-  if (!seed_) return;
-  const RandomKey key = RandomKey(*seed_).child("shuffle").child(epoch);
-  for (std::size_t i = order_.size() - 1; i > 0; --i)
-    std::swap(order_[i], order_[key.bits(i) % (i + 1)]);
+  order_ = epoch_order(data_->size(), seed_, epoch);
 }
 
 std::vector<Row> BatchOrder::advance() {
@@ -52,10 +62,7 @@ std::vector<Row> BatchOrder::next() {
 }
 
 std::int64_t BatchOrder::count_batches(double epochs) const {
-  const std::int64_t per_epoch = (data_->size() - 1) / batch_size_ + 1;
-  // Less a hair, so that 0.1 of 30 batches is 3.
-  const auto all =
-      static_cast<std::int64_t>(std::ceil(epochs * static_cast<double>(per_epoch) - 1e-9));
+  const std::int64_t all = batches_in(epochs, (data_->size() - 1) / batch_size_ + 1);
   std::int64_t count = all;
   if (data_->summary().rows_without_labels > 0) {
     BatchOrder walker(*data_, batch_size_, seed_);

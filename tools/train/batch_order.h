@@ -8,6 +8,12 @@
 
 namespace rondo {
 
+/// The numbers below `count`, which is at least 1. With a seed, they are shuffled anew each epoch.
+std::vector<std::int64_t> epoch_order(std::int64_t count, std::optional<std::uint64_t> seed,
+                                      std::uint64_t epoch);
+/// Rounded up, and at least 1.
+std::int64_t batches_in(double epochs, std::int64_t per_epoch);
+
 /// A data set's rows in batches, epoch after epoch. An epoch's last batch may be short. A batch
 /// with no label token is passed over, since it has no loss. The data must have a label token.
 class BatchOrder {

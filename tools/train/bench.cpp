@@ -103,7 +103,7 @@ BenchResult bench(const BenchOptions& options, const Log& log) {
   };
   const Steps steps{{kLr, Decay::constant, 0, *run.steps}, *run.steps, record};
   TrainResult trained;
-  if (!run_steps(job, run, steps, workload.order(rows), log, trained))
+  if (!run_steps(trainee_of(job, workload.order(rows)), run, steps, log, trained))
     fail<Error>("stopped at step {}: the gradients are not finite", trained.steps);
   job.pipeline().synchronize();
   if (replanned_step > 0) {
@@ -113,7 +113,7 @@ BenchResult bench(const BenchOptions& options, const Log& log) {
 
   result.speed = throughput_of(result.tokens_per_step, result.step_seconds);
   result.host_bytes = peak_resident_bytes();
-  result.device_bytes = job.device_peak();
+  result.device_bytes = device_peak(job.pipeline());
   return result;
 }
 

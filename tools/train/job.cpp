@@ -49,16 +49,6 @@ Scenario scenario_of(const JobOptions& options, const TrainOptions* training) {
   return scenario;
 }
 
-PipelineOptions pipeline_options(const Scenario& scenario, const TrainOptions* training) {
-  if (training == nullptr) return {};
-  PipelineOptions options{.update = training->update,
-                          .run = {.plan = scenario.plan},
-                          .seed = training->seed,
-                          .keep_timings = training->timings};
-  if (training->loss_scale) options.loss_scaler = LossScaler({.init_scale = *training->loss_scale});
-  return options;
-}
-
 }  // namespace
 
 void check_exists(const char* flag, const fs::path& file) {
@@ -117,6 +107,23 @@ std::optional<Plan> read_plan_flag(const TrainOptions& options) {
   return options.plan.empty() ? std::nullopt : std::optional(load_plan(options.plan));
 }
 
+PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Plan> plan) {
+  if (training == nullptr) return {};
+  PipelineOptions options{.update = training->update,
+                          .run = {.plan = std::move(plan)},
+                          .seed = training->seed,
+                          .keep_timings = training->timings};
+  if (training->loss_scale) options.loss_scaler = LossScaler({.init_scale = *training->loss_scale});
+  return options;
+}
+
+std::size_t device_peak(Pipeline& pipeline) {
+  std::size_t peak = 0;
+  for (const auto& device : scheduler_of(pipeline).workers().devices())
+    peak = std::max(peak, device->peak_bytes());
+  return peak;
+}
+
 Workload training_on(const Dataset* data, const TrainOptions& options) {
   return {data, true, options.shuffle ? std::optional(options.seed) : std::nullopt, options.steps,
           options.epochs.value_or(1)};
@@ -162,7 +169,7 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
                         : std::make_shared<LanguageModel>(folder_, scenario_.dtype())),
       forecaster_(model_->config()),
       runtime_(runtime_options()),
-      pipeline_(runtime_, model_->decoder().layers(), pipeline_options(scenario_, training)) {
+      pipeline_(runtime_, model_->decoder().layers(), pipeline_options(training, scenario_.plan)) {
   if (training == nullptr && !is_loaded_) model_->freeze();
   if (!options.map_weights.empty()) model_->map_weights(options.map_weights);
   if (!is_loaded_ && !from_scratch_ && fs::is_directory(options.model))
@@ -273,13 +280,6 @@ Forecast Job::plan(std::vector<Workload> workloads) {
 
 double Job::predicted_tokens_per_second(const Forecast& forecast) {
   return predict_speed(forecaster_, scenario_, forecast).tokens_per_second;
-}
-
-std::size_t Job::device_peak() const {
-  std::size_t peak = 0;
-  for (const auto& device : workers_of(runtime_)->devices())
-    peak = std::max(peak, device->peak_bytes());
-  return peak;
 }
 
 void Job::load_weights(std::uint64_t seed) {

@@ -27,6 +27,10 @@ void check_job_options(const JobOptions& options);
 /// All but `out`. Files that are not named are not missed.
 void check_train_options(const TrainOptions& options);
 std::optional<Plan> read_plan_flag(const TrainOptions& options);
+/// `training` is null for an evaluation.
+PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Plan> plan);
+/// The most that any of its devices has held.
+std::size_t device_peak(Pipeline& pipeline);
 Workload training_on(const Dataset* data, const TrainOptions& options);
 /// Throws if the data has no label token.
 Dataset read_job_data(const DataSource& source, const std::filesystem::path& model_folder,
@@ -50,8 +54,6 @@ class Job {
   void load_weights(std::uint64_t seed);
 
   EvalResult evaluate(const Dataset& data);
-  /// The most that any device has held.
-  std::size_t device_peak() const;
 
   LanguageModel& model() { return *model_; }
   Stop& stop() { return stop_; }

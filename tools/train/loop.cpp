@@ -14,10 +14,10 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostSkippedInARow = 5;
 
-AnyOptimizer make_optimizer(const LanguageModel& model, AnyOptions options) {
+AnyOptimizer make_optimizer(const std::vector<Parameter>& parameters, AnyOptions options) {
   std::vector<AnyGroup> groups(2, {{}, options});
   if (double* decay = find_number(groups[1].options, "weight_decay")) *decay = 0;
-  for (const Parameter& parameter : model.decoder().parameters()) {
+  for (const Parameter& parameter : parameters) {
     groups[parameter.shape().size() >= 2 ? 0 : 1].parameters.push_back(parameter);
   }
   return {std::move(groups), *find_number(options, "lr")};
@@ -25,31 +25,36 @@ AnyOptimizer make_optimizer(const LanguageModel& model, AnyOptions options) {
 
 class Loop {
  public:
-  Loop(const TrainOptions& options, const Log& log, Job& job, const Steps& steps)
+  Loop(const TrainOptions& options, const Log& log, const Trainee& trainee, const Steps& steps)
       : options_(options),
         log_(log),
-        job_(job),
+        trainee_(trainee),
         schedule_(steps.schedule),
         record_(steps.record),
-        optimizer_(make_optimizer(job.model(), choose_optimizer(options))),
+        optimizer_(make_optimizer(trainee.parameters, choose_optimizer(options))),
         timed_step_(steps.timed_step) {}
 
-  bool run(BatchOrder order, TrainResult& result) {
-    Queued current = queue(1, order);
+  bool run(TrainResult& result) {
+    Queued current = queue(1);
     bool is_stopping = false;
     while (true) {
       const std::int64_t step = current.report.step;
       const bool may_be_last = step == schedule_.total_steps || is_stopping ||
                                failed_in_a_row_ + 1 == kMostSkippedInARow;
       std::optional<Queued> next;
-      if (!may_be_last && !is_timed(step) && !is_timed(step + 1)) next = queue(step + 1, order);
+      try {
+        if (!may_be_last && !is_timed(step) && !is_timed(step + 1)) next = queue(step + 1);
+      } catch (const UnreadableBatch&) {
+        finish(current, result);
+        throw;
+      }
       finish(current, result);
       if (options_.timings) gather_timings(current.report);
       if (failed_in_a_row_ == kMostSkippedInARow) return false;
       if (step == schedule_.total_steps) return 2 * failed_ < step;
-      is_stopping = job_.stop().is_wanted();
+      is_stopping = trainee_.stop.is_wanted();
       if (is_stopping && !next) return true;
-      current = next ? std::move(*next) : queue(step + 1, order);
+      current = next ? std::move(*next) : queue(step + 1);
     }
   }
 
@@ -60,16 +65,11 @@ class Loop {
     Future<StepResult> update;
   };
 
-  Queued queue(std::int64_t step, BatchOrder& order) {
-    const Batch batch = pack(order.next(), job_.split());
+  Queued queue(std::int64_t step) {
     optimizer_.set_lr(schedule_.at(step - 1));
-    Queued queued{{.step = step,
-                   .total_steps = schedule_.total_steps,
-                   .lr = optimizer_.lr(),
-                   .tokens = batch.tokens}};
-    queued.loss = job_.pipeline().forward_backward(
-        batch.inputs, batch.labels, job_.model().decoder().loss(), job_.run_options());
-    queued.update = job_.pipeline().step(optimizer_, {.clip_norm = options_.clip_norm});
+    Queued queued{{.step = step, .total_steps = schedule_.total_steps, .lr = optimizer_.lr()}};
+    queued.loss = trainee_.queue_batch(queued.report);
+    queued.update = trainee_.pipeline.step(optimizer_, {.clip_norm = options_.clip_norm});
     return queued;
   }
 
@@ -88,8 +88,9 @@ class Loop {
     result.steps = report.step;
     result.skipped_steps += report.skipped ? 1 : 0;
     result.tokens += report.tokens;
+    result.images += report.images;
     result.loss = report.loss;
-    if (job_.dtype() == DType::fp16) report.loss_scale = queued.update.get().loss_scale;
+    if (trainee_.dtype == DType::fp16) report.loss_scale = queued.update.get().loss_scale;
     // While its scale can still be lowered, an overflow is how the loss scaler finds its level.
     const bool is_routine = std::isfinite(report.loss) && report.loss_scale.value_or(1) > 1;
     const bool has_failed = report.skipped && !is_routine;
@@ -106,8 +107,8 @@ class Loop {
   bool is_timed(std::int64_t step) const { return options_.timings && step == timed_step_; }
 
   void gather_timings(const StepReport& report) {
-    if (is_timed(report.step) || is_timed(report.step + 1)) job_.pipeline().synchronize();
-    const std::vector<Timing> timings = job_.pipeline().take_timings();
+    if (is_timed(report.step) || is_timed(report.step + 1)) trainee_.pipeline.synchronize();
+    const std::vector<Timing> timings = trainee_.pipeline.take_timings();
     if (!is_timed(report.step)) return;
     if (report.skipped && report.step < report.total_steps) {
       ++timed_step_;  // it had no update
@@ -120,7 +121,7 @@ class Loop {
 
   const TrainOptions& options_;
   const Log& log_;
-  Job& job_;
+  const Trainee& trainee_;
   const LrSchedule& schedule_;
   const std::function<void(const StepReport&)>& record_;
   AnyOptimizer optimizer_;
@@ -133,9 +134,19 @@ class Loop {
 
 }  // namespace
 
-bool run_steps(Job& job, const TrainOptions& options, const Steps& steps, const BatchOrder& order,
+Trainee trainee_of(Job& job, BatchOrder order) {
+  return {job.pipeline(), job.model().decoder().parameters(), job.dtype(), job.stop(),
+          [&job, order = std::move(order)](StepReport& report) mutable {
+            const Batch batch = pack(order.next(), job.split());
+            report.tokens = batch.tokens;
+            return job.pipeline().forward_backward(batch.inputs, batch.labels,
+                                                   job.model().decoder().loss(), job.run_options());
+          }};
+}
+
+bool run_steps(const Trainee& trainee, const TrainOptions& options, const Steps& steps,
                const Log& log, TrainResult& result) {
-  return Loop(options, log, job, steps).run(order, result);
+  return Loop(options, log, trainee, steps).run(result);
 }
 
 }  // namespace rondo

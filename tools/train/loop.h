@@ -4,6 +4,25 @@
 
 namespace rondo {
 
+/// Data that was checked before the run can no longer be read.
+class UnreadableBatch : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// What the loop needs of a model and its data.
+struct Trainee {
+  Pipeline& pipeline;
+  std::vector<Parameter> parameters;
+  DType dtype;
+  Stop& stop;
+  /// Queues the next batch's forward_backward, and notes its size. If it throws UnreadableBatch,
+  /// the loop finishes the step before, and then passes that on.
+  std::function<Future<double>(StepReport&)> queue_batch;
+};
+
+Trainee trainee_of(Job& job, BatchOrder order);
+
 struct Steps {
   LrSchedule schedule;
   /// The one that TrainOptions::timings logs. It runs with no other queued beside it.
@@ -15,7 +34,7 @@ struct Steps {
 /// The loop of `train` and `bench`. Each step is queued before the one before it is waited for, so
 /// that the devices never wait for the data or the log. Returns false if the run has diverged:
 /// several steps in a row failed, or most of them did. A stop lets the queued step end first.
-bool run_steps(Job& job, const TrainOptions& options, const Steps& steps, const BatchOrder& order,
+bool run_steps(const Trainee& trainee, const TrainOptions& options, const Steps& steps,
                const Log& log, TrainResult& result);
 
 }  // namespace rondo

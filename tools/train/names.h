@@ -8,7 +8,7 @@
 #include "rondo/core/host_memory.h"
 #include "rondo/optim/schedule.h"
 #include "rondo/runtime/plan.h"
-#include "rondo/tools/train/train_on.h"
+#include "rondo/tools/train/trainer.h"
 
 // How options are spelt in flags and in a run's settings.
 
@@ -19,6 +19,10 @@ using Name = std::pair<std::string_view, Enum>;
 
 constexpr Name<TrainOn> kTrainOnNames[] = {
     {"assistant", TrainOn::assistant}, {"last", TrainOn::last}, {"all", TrainOn::all}};
+constexpr Name<Augment> kAugmentNames[] = {{"none", Augment::none},
+                                           {"crop", Augment::crop},
+                                           {"flip", Augment::flip},
+                                           {"crop,flip", Augment::crop_and_flip}};
 constexpr Name<Decay> kDecayNames[] = {
     {"constant", Decay::constant}, {"cosine", Decay::cosine}, {"linear", Decay::linear}};
 constexpr Name<UpdateMode> kUpdateNames[] = {{"exact", UpdateMode::exact},

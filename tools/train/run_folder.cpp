@@ -42,20 +42,8 @@ bool is_run(const fs::path& path) {
   return run.contains("format_version") && run.contains("settings");
 }
 
-// Checks again, as another run may have taken the folder while this one was loading. Returns the
-// file for the metrics.
-File start_run(const fs::path& path, bool overwrite, const fs::path& trace, const Json& settings) {
-  RunFolder::check(path, overwrite, trace);
-  create_folder(path);
-  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
-  // A path need not be UTF-8.
-  write_file(path / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-  return File::create(path / kMetrics);
-}
-
-}  // namespace
-
-void RunFolder::check(const fs::path& path, bool overwrite, const fs::path& trace) {
+// The run's `trace` may be there already.
+void check_folder(const fs::path& path, bool overwrite, const fs::path& trace) {
   RONDO_CHECK(!path.empty(), "--out is missing");
   std::error_code unreadable;
   fs::path nearest = fs::absolute(path);
@@ -77,7 +65,8 @@ void RunFolder::check(const fs::path& path, bool overwrite, const fs::path& trac
               path.string(), holds_run ? "replace the run in it" : "write there all the same");
 }
 
-void RunFolder::check_other_files(const TrainOptions& options) {
+// The trace or the saved plan could take the place of another of the run's files.
+void check_other_files(const TrainOptions& options) {
   const fs::path& trace = options.job.runtime.trace;
   for (const auto& [flag, file] :
        {std::pair{"--trace", trace}, std::pair{"--save-plan", options.save_plan}}) {
@@ -94,8 +83,24 @@ void RunFolder::check_other_files(const TrainOptions& options) {
               trace.string());
 }
 
-void RunFolder::make_room_for_trace(const fs::path& path, const fs::path& trace) {
-  if (is_same_path(trace, path / trace.filename())) create_folder(path);
+// Checks again, as another run may have taken the folder while this one was loading. Returns the
+// file for the metrics.
+File start_run(const fs::path& path, bool overwrite, const fs::path& trace, const Json& settings) {
+  check_folder(path, overwrite, trace);
+  create_folder(path);
+  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
+  // A path need not be UTF-8.
+  write_file(path / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  return File::create(path / kMetrics);
+}
+
+}  // namespace
+
+void RunFolder::prepare(const TrainOptions& options) {
+  const fs::path& trace = options.job.runtime.trace;
+  check_folder(options.out, options.overwrite, trace);
+  check_other_files(options);
+  if (is_same_path(trace, options.out / trace.filename())) create_folder(options.out);
 }
 
 RunFolder::RunFolder(const fs::path& path, bool overwrite, const fs::path& trace,
@@ -106,20 +111,26 @@ void RunFolder::record_step(const StepReport& report) {
   Json line = {{"step", report.step},           {"loss", report.loss},
                {"grad_norm", report.grad_norm}, {"lr", report.lr},
                {"tokens", report.tokens},       {"tokens_per_second", report.tokens_per_second}};
+  if (report.images > 0) {
+    line["images"] = report.images;
+    line["images_per_second"] = report.tokens_per_second;
+  }
   if (report.loss_scale) line["loss_scale"] = *report.loss_scale;
   if (report.skipped) line["skipped"] = true;
   metrics_.write(line.dump() + '\n');
 }
 
-void RunFolder::record_evaluation(std::int64_t step, double loss) {
-  metrics_.write(Json{{"step", step}, {"eval_loss", loss}}.dump() + '\n');
+void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {
+  Json line = {{"step", step}, {"eval_loss", result.loss}};
+  if (result.accuracy) line["eval_accuracy"] = *result.accuracy;
+  metrics_.write(line.dump() + '\n');
 }
 
-fs::path RunFolder::save(const LanguageModel& model, std::optional<DType> dtype, bool succeeded) {
+fs::path RunFolder::save(const std::function<void(const fs::path&)>& write, bool succeeded) {
   fs::path target = path_ / (succeeded ? kModel : kStoppedModel);
   const fs::path partial = path_ / kPartialModel;
   fs::remove_all(partial);
-  model.save(partial, dtype);
+  write(partial);
   // Swapping fails if there is no older model, or if the file system cannot do it.
   if (::renameat2(AT_FDCWD, partial.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) {
     fs::remove_all(partial);

@@ -27,9 +27,12 @@ class Cancelled : public Error {
   using Error::Error;
 };
 
+/// What is done at random to an image before it is trained on.
+enum class Augment { none, crop, flip, crop_and_flip };
+
 /// What training and evaluation share.
 struct JobOptions {
-  /// A Hugging Face folder, or a hub id.
+  /// A Hugging Face folder, a hub id, or a ResNet's name; see docs/images.md.
   std::string model;
   std::filesystem::path data;
   TrainOn train_on = TrainOn::assistant;
@@ -48,6 +51,8 @@ struct JobOptions {
   /// Asked on the caller's thread: after each step and each batch of an evaluation, and now and
   /// then while downloading and reading data. See `train` for what a yes does.
   std::function<bool()> should_stop = {};
+  /// For an image model: the side of the square that it sees.
+  std::optional<int> image_size = {};
 };
 
 struct StepReport {
@@ -66,13 +71,18 @@ struct StepReport {
   bool skipped = false;
   /// In fp16, what the gradient was made with.
   std::optional<double> loss_scale = {};
+  /// Of an image model. Each counts as a token too.
+  std::int64_t images = 0;
 };
 
 struct EvalResult {
-  /// The mean over the label tokens.
+  /// The mean over the label tokens, or over the images.
   double loss = 0;
   std::int64_t tokens = 0;
   std::int64_t label_tokens = 0;
+  /// Of an image model, in place of the tokens. The accuracy is from 0 to 1.
+  std::int64_t images = 0;
+  std::optional<double> accuracy = {};
 };
 
 struct TrainOptions {
@@ -114,6 +124,8 @@ struct TrainOptions {
   Rows eval_rows = {};
   /// Called after each evaluation, with the steps taken so far, on the caller's thread.
   std::function<void(std::int64_t step, const EvalResult&)> on_eval = {};
+  /// For an image model.
+  std::optional<Augment> augment = {};
 };
 
 struct TrainResult {
@@ -125,12 +137,16 @@ struct TrainResult {
   double loss = 0;
   std::optional<double> initial_eval_loss;
   std::optional<double> eval_loss;
-  /// The folder that transformers loads.
+  /// The folder that transformers or timm loads.
   std::filesystem::path model;
   /// The most that any device held.
   std::size_t device_bytes = 0;
   /// `should_stop` cut short the steps or the last evaluation.
   bool cancelled = false;
+  /// Of an image model.
+  std::int64_t images = 0;
+  std::optional<double> initial_eval_accuracy = {};
+  std::optional<double> eval_accuracy = {};
 };
 
 /// Everything that can be checked is checked before the run's folder is touched.

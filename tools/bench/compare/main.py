@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from traceback import format_exc
 
+from classifying import compare_resnet
 from contest import HERE, ContestError, Row, run_json, table
 from gpu_targets import TARGETS, compare_on_gpu
 from optimizer import compare_optimizer
@@ -32,6 +33,7 @@ CASES: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "small": partial(compare_full_rows, shape="Qwen3-40M", rows=4, steps=2),
     "large": partial(compare_full_rows, shape="Qwen3-0.6B", rows=2, steps=1),
     "chat": compare_conversations,
+    "resnet": compare_resnet,
     "tokenize": compare_tokenizing,
     "startup": compare_startup,
     "scaling": compare_scaling,
