@@ -6,6 +6,7 @@
 #include <set>
 
 #include "rondo/core/file.h"
+#include "rondo/kernels/convolution.h"
 #include "rondo/models/state_dict.h"
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tests/tools/command.h"
@@ -306,7 +307,7 @@ TEST(Augmentation, ZoomsIntoPhotographs) {
   EXPECT_NEAR(total / 600, 0.482, 0.03);
 }
 
-class ImageCli : public testing::Test {
+class ImageCli : public WithSimulator {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_CODECS();
@@ -319,7 +320,8 @@ class ImageCli : public testing::Test {
   Outcome train(const fs::path& model, const fs::path& data, const Arguments& more) const {
     return run_rondo(Arguments{"train", "--model", model, "--data", data, "--out", out_,
                                "--overwrite", "--devices", devices_, "--json"} +
-                     more);
+                         more,
+                     launcher_);
   }
   static Outcome eval(const fs::path& model, const fs::path& data, const Arguments& more = {}) {
     return run_rondo(
@@ -337,6 +339,25 @@ class ImageCli : public testing::Test {
     EXPECT_EQ(outcome.status, 2) << outcome.err;
     EXPECT_THAT(outcome.err, HasSubstr(cause));
   }
+  void expect_pytorchs_run() const {
+    const Json& expected = expected_["idx"];
+    const Arguments batches = {"--epochs", "2", "--batch-size", "5", "--micro-batches", "2"};
+    const Arguments sgd = {"--optimizer", "sgd", "--momentum", "0.9", "--weight-decay", "0.05"};
+    const Arguments rate = {"--lr", "0.05", "--schedule", "constant"};
+    const Arguments rest = {"--dtype", "fp32", "--no-shuffle", "--eval-data", fixture("idx")};
+    const Json result = result_of(train(grey_, fixture("idx"), batches + sgd + rate + rest));
+    expect_score(result, expected["before"], "initial_eval_");
+    expect_score(result, expected["after"], "eval_");
+    EXPECT_EQ(result.at("images"), 22);
+    const std::vector<Json> lines = read_json_lines(out_ / "metrics.jsonl");
+    ASSERT_EQ(lines.size(), 6);
+    for (int step = 1; step <= 4; ++step) {
+      for (const auto& item : expected["steps"][step - 1].items())
+        EXPECT_NEAR(lines[step].at(item.key()), item.value(), 1e-4) << item.key() << step;
+    }
+    expect_score(lines.back(), expected["after"], "eval_");
+    expect_score(result_of(eval(out_ / "model", fixture("idx"))), expected["after"]);
+  }
 
   TempDir scratch_;
   fs::path grey_ = fixtures_dir() / "layers/small_resnet";
@@ -344,6 +365,7 @@ class ImageCli : public testing::Test {
   fs::path photos_ = scratch_ / "photos";
   fs::path out_ = scratch_ / "run";
   std::string devices_ = "cpu";
+  Arguments launcher_;
   Json expected_ = read_json_object(fixture("expected.json"));
 };
 
@@ -353,24 +375,15 @@ TEST_F(ImageCli, EvaluatesFoldersAsTorchvisionDoes) {
                expected_["photos"]);
 }
 
-TEST_F(ImageCli, TrainsAsPyTorchDoesAndLoadsAgain) {
-  const Json& expected = expected_["idx"];
-  const Json result = result_of(train(
-      grey_, fixture("idx"),
-      {"--eval-data", fixture("idx"), "--epochs", "2", "--batch-size", "5", "--micro-batches", "2",
-       "--no-shuffle", "--optimizer", "sgd", "--momentum", "0.9", "--lr", "0.05", "--weight-decay",
-       "0.05", "--schedule", "constant"}));
-  expect_score(result, expected["before"], "initial_eval_");
-  expect_score(result, expected["after"], "eval_");
-  EXPECT_EQ(result.at("images"), 22);
-  const std::vector<Json> lines = read_json_lines(out_ / "metrics.jsonl");
-  ASSERT_EQ(lines.size(), 6);
-  for (int step = 1; step <= 4; ++step) {
-    for (const auto& item : expected["steps"][step - 1].items())
-      EXPECT_NEAR(lines[step].at(item.key()), item.value(), 1e-4) << item.key() << step;
-  }
-  expect_score(lines.back(), expected["after"], "eval_");
-  expect_score(result_of(eval(out_ / "model", fixture("idx"))), expected["after"]);
+TEST_F(ImageCli, TrainsAsPyTorchDoesAndLoadsAgain) { expect_pytorchs_run(); }
+
+TEST_F(ImageCli, TrainsAsPyTorchDoesOnSimulatedGpus) {
+  WithSimulator::SetUp();
+  if (simulator_.empty()) return;
+  if (!cudnn_problem().empty()) GTEST_SKIP() << cudnn_problem();
+  launcher_ = {simulator_, "--gpus", "2"};
+  devices_ = "cuda";
+  expect_pytorchs_run();
 }
 
 TEST_F(ImageCli, GivesTheSameBitsOnAnyDevicesAndThreads) {

@@ -278,7 +278,8 @@ bool is_image_job(const JobOptions& options) {
   std::error_code error;
   if (resnet_config(options.model)) return true;
   if (!fs::exists(model, error)) {
-    return options.model.starts_with("resnet") || options.model.starts_with("timm/") ||
+    const bool is_mistyped_name = options.model.starts_with("resnet") && !model.has_parent_path();
+    return is_mistyped_name || options.model.starts_with("timm/") ||
            looks_like_images(options.data);
   }
   try {

@@ -17,7 +17,7 @@ from gpu_correctness import SUITES
 ROOT = HERE.parents[2]
 MOST_BYTES = 56 * 2**20  # leaves room for the checkout, where 64 MiB may travel
 PROGRAMS = ("rondo", "bench_kernels", *(f"test_{suite}" for suite in SUITES))
-REFERENCE_MODELS = ("qwen3", "qwen2", "llama")
+REFERENCE_MODELS = ("qwen3", "qwen2", "llama", "resnet")
 # With what it needs beside PyTorch and transformers. requirements.txt has the versions.
 ROUNDPIPE = ("roundpipe", "beartype", "py-cpuinfo", "ninja")
 
@@ -71,13 +71,14 @@ def gather(options: argparse.Namespace, tree: Path) -> None:
     for script in HERE.glob("*.py"):
         shutil.copy(script, tree / "check")
     shutil.move(tree / "check/gpu_unpack.py", tree / "__main__.py")
-    shutil.copytree(ROOT / "tests/fixtures/models", tree / "fixtures/models")
+    shutil.copytree(ROOT / "tests/fixtures", tree / "fixtures")
+    shared = ROOT.parent / "shared"
     for name in REFERENCE_MODELS:
-        if (folder := ROOT.parent / "shared/reference" / name).is_dir():
-            copy = tree / "shared/reference" / name
-            for file in filter(Path.is_file, folder.iterdir()):
-                copy.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy / file.name)
+        # File by file, since the folders' own modes may be read-only.
+        for file in filter(Path.is_file, (shared / "reference" / name).rglob("*")):
+            copy = tree / "shared" / file.relative_to(shared)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
     if not options.no_peers:
         install_roundpipe(tree / "site")
     digest = hashlib.sha256()
