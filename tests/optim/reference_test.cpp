@@ -114,7 +114,7 @@ TEST(Optimizers, MatchPyTorchOnTheSharedReference) {
   const Json cases = read_json_object(reference("cases.json")).at("cases");
   int compared = 0;
   for (const Json& entry : cases) {
-    if (entry.at("optimizer") == "Muon") continue;  // which Rondo does not have
+    if (entry.at("optimizer") == "Muon") continue;  // see tests/tools/muon_test.cpp
     // No further from PyTorch than PyTorch is from exact arithmetic.
     compare(reference(""), entry, DType::fp32, entry.at("fp64_max_abs"));
     ++compared;
