@@ -14,7 +14,7 @@ namespace rondo {
 class Eager::State final : public Allocator {
  public:
   State(const Modules& modules, const EagerOptions& options) : modules_(modules) {
-    check_may_wait("Eager");
+    if (!modules.empty()) check_may_wait("An Eager with modules");
     for (const auto& module : modules) {
       RONDO_CHECK(module != nullptr, "Eager: a module is null");
       for (const auto& [name, parameter] : module->named_parameters()) bind(parameter, options);

@@ -24,8 +24,9 @@ struct EagerOptions {
 ///     const Tensor gradient = eager.gradient(layer->parameters()[0]);
 ///
 /// The modules must have been initialised or loaded, and no pipeline may train them meanwhile.
-/// Which parameters are frozen is settled when it begins. Make it a local variable: a thread's
-/// Eagers and Graphs must end in the reverse order of their beginnings.
+/// With none, it also works in a step function. Which parameters are frozen is settled when it
+/// begins. Make it a local variable: a thread's Eagers and Graphs must end in the reverse order of
+/// their beginnings.
 class Eager {
  public:
   explicit Eager(const Modules& modules = {}, const EagerOptions& options = {});

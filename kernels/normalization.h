@@ -30,8 +30,10 @@ struct ChannelNorm {
   float* inverse_std;  // likewise
   float* partials;     // workspace [shares(), samples, 2, channels]
 
+  /// Kept short even with few channels, since a long sum in fp32 loses what follows an outlier.
   constexpr std::int64_t rows_per_share() const {
-    return std::max({ceil_div(8192, channels), ceil_div(rows, 1024), std::int64_t{32}});
+    return std::max(std::clamp<std::int64_t>(ceil_div(8192, channels), 32, 512),
+                    ceil_div(rows, 1024));
   }
   constexpr std::int64_t shares() const { return ceil_div(rows, rows_per_share()); }
   constexpr std::int64_t share_size() const { return samples * 2 * channels; }

@@ -61,6 +61,32 @@ void resize_row(const std::uint8_t* row, const std::vector<Taps>& columns, std::
   }
 }
 
+// Of `height` rows from `top` on.
+Image resize_width(const Image& image, const std::vector<Taps>& columns, int top, int height) {
+  Image result({height, static_cast<int>(columns.size())}, image.channels);
+  for (int row = 0; row < height; ++row) {
+    (image.channels == 1 ? resize_row<1> : resize_row<3>)(image.at(top + row), columns,
+                                                          result.at(row));
+  }
+  return result;
+}
+
+// The image begins at the taps' row `top`.
+Image resize_height(const Image& image, const std::vector<Taps>& rows, int top) {
+  Image result({static_cast<int>(rows.size()), image.size.width}, image.channels);
+  std::uint8_t* out = result.at(0);
+  std::vector<std::int32_t> sums;
+  for (const Taps& taps : rows) {
+    sums.assign(image.size.width * image.channels, 0);
+    const std::uint8_t* in = image.at(taps.first - top);
+    for (const std::int32_t weight : taps.weights) {
+      for (std::int32_t& sum : sums) sum += weight * *in++;
+    }
+    out = std::transform(sums.begin(), sums.end(), out, to_byte);
+  }
+  return result;
+}
+
 }  // namespace
 
 Image crop(const Image& image, const Window& window) {
@@ -82,25 +108,12 @@ Image resize(const Image& image, Size size, Interpolation interpolation, const W
   const std::vector<Taps> rows =
       taps_of(image.size.height, size.height, part.top, part.size.height, interpolation);
 
+  // Each pass rounds, so their order shows. This is Pillow 13's.
+  const int shrinkage = image.size.height - size.height;
+  if (shrinkage > 0 && shrinkage > 2 * (image.size.width - size.width))
+    return resize_width(resize_height(image, rows, 0), columns, 0, part.size.height);
   const int top = rows.front().first;
-  Image narrowed({rows.back().end() - top, part.size.width}, image.channels);
-  for (int row = 0; row < narrowed.size.height; ++row) {
-    (image.channels == 1 ? resize_row<1> : resize_row<3>)(image.at(top + row), columns,
-                                                          narrowed.at(row));
-  }
-
-  Image result(part.size, image.channels);
-  std::uint8_t* out = result.at(0);
-  std::vector<std::int32_t> sums;
-  for (const Taps& taps : rows) {
-    sums.assign(part.size.width * image.channels, 0);
-    const std::uint8_t* in = narrowed.at(taps.first - top);
-    for (const std::int32_t weight : taps.weights) {
-      for (std::int32_t& sum : sums) sum += weight * *in++;
-    }
-    out = std::transform(sums.begin(), sums.end(), out, to_byte);
-  }
-  return result;
+  return resize_height(resize_width(image, columns, top, rows.back().end() - top), rows, top);
 }
 
 Image to_grey(Image image) {
