@@ -46,7 +46,7 @@ Outcome run_rondo(const Arguments& arguments, const Arguments& launcher) {
   return run_program(launcher + Arguments{rondo_program()} + arguments);
 }
 
-void WithSimulator::SetUp() {
+void WithSimulator::find_simulator() {
   const char* simulator = std::getenv("RONDO_CUDASIM");
   if (simulator == nullptr) {
     ASSERT_EQ(std::getenv("RONDO_REQUIRE_CUDA"), nullptr) << "the simulator is required";

@@ -31,7 +31,8 @@ Outcome run_rondo(const Arguments& arguments, const Arguments& launcher = {});
 /// For tests that start the simulator, which tools/test finds and names in RONDO_CUDASIM.
 class WithSimulator : public testing::Test {
  protected:
-  void SetUp() override;
+  void SetUp() override { find_simulator(); }
+  void find_simulator();
 
   std::string simulator_;
 };

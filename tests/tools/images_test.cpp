@@ -378,7 +378,7 @@ TEST_F(ImageCli, EvaluatesFoldersAsTorchvisionDoes) {
 TEST_F(ImageCli, TrainsAsPyTorchDoesAndLoadsAgain) { expect_pytorchs_run(); }
 
 TEST_F(ImageCli, TrainsAsPyTorchDoesOnSimulatedGpus) {
-  WithSimulator::SetUp();
+  find_simulator();
   if (simulator_.empty()) return;
   if (!cudnn_problem().empty()) GTEST_SKIP() << cudnn_problem();
   launcher_ = {simulator_, "--gpus", "2"};
