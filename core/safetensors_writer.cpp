@@ -1,12 +1,11 @@
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <fnmatch.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <set>
 
 #include "rondo/core/check.h"
+#include "rondo/core/disk.h"
 #include "rondo/core/numeric.h"
 #include "rondo/core/safetensors.h"
 #include "rondo/core/safetensors_format.h"
@@ -19,7 +18,6 @@ using namespace safetensors;
 using Sources = std::span<const TensorSource>;
 
 constexpr std::size_t kBufferBytes = std::size_t{4} << 20;
-constexpr std::string_view kDraftSuffix = ".partial";
 
 /// Files that are written under other names, and take their own only when all are complete.
 class Drafts {
@@ -29,35 +27,28 @@ class Drafts {
   Drafts& operator=(const Drafts&) = delete;
   ~Drafts() {
     std::error_code ignored;
-    for (const fs::path& path : paths_) fs::remove(draft_of(path), ignored);
+    for (const fs::path& path : paths_) fs::remove(partial_of(path), ignored);
   }
 
   /// Returns where to write what will become `path`.
-  fs::path add(const fs::path& path) { return draft_of(paths_.emplace_back(path)); }
+  fs::path add(const fs::path& path) { return partial_of(paths_.emplace_back(path)); }
   bool has(const fs::path& path) const {
     return std::any_of(paths_.begin(), paths_.end(),
-                       [&](const fs::path& own) { return path == own || path == draft_of(own); });
+                       [&](const fs::path& own) { return path == own || path == partial_of(own); });
   }
 
   /// Renames the files in the order that they were added. They must share a folder.
   void publish() {
     for (const fs::path& path : paths_) {
       std::error_code error;
-      fs::rename(draft_of(path), path, error);
+      fs::rename(partial_of(path), path, error);
       if (error) fail<Error>("{}: cannot write: {}", path.string(), error.message());
     }
-    // Some file systems cannot sync a folder, so failing to is no error.
-    const fs::path folder = fs::absolute(paths_.front()).parent_path();
-    if (const int descriptor = ::open(folder.c_str(), O_RDONLY | O_CLOEXEC); descriptor >= 0) {
-      ::fsync(descriptor);
-      ::close(descriptor);
-    }
+    sync_folder(fs::absolute(paths_.front()).parent_path());
     paths_.clear();
   }
 
  private:
-  static fs::path draft_of(fs::path path) { return path += kDraftSuffix; }
-
   std::vector<fs::path> paths_;
 };
 
@@ -181,7 +172,7 @@ std::string make_index(const std::vector<Sources>& shards) {
 }
 
 bool is_weights_file(std::string name) {
-  if (name.ends_with(kDraftSuffix)) name.resize(name.size() - kDraftSuffix.size());
+  if (name.ends_with(kPartialSuffix)) name.resize(name.size() - kPartialSuffix.size());
   return name == kWeightsName || name == kIndexName ||
          ::fnmatch("model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors",
                    name.c_str(), 0) == 0;

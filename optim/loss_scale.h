@@ -24,4 +24,13 @@ using StepVerdict = std::function<void(float used, std::optional<bool> overflowe
 /// again.
 StepVerdict announce_step(const LossScaler& scaler, bool lags);
 
+/// After the steps that have been judged so far.
+struct ScalerPosition {
+  float scale = 1;
+  int good_steps = 0;
+};
+ScalerPosition position_of(const LossScaler& scaler);
+/// With no step awaiting its verdict. `next` is what `next_scale` gave at that position.
+void move_to(const LossScaler& scaler, ScalerPosition position, float next);
+
 }  // namespace rondo

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "rondo/core/check.h"
+#include "rondo/core/signals.h"
 #include "rondo/optim/loss_scale.h"
 
 namespace rondo {
@@ -105,9 +106,7 @@ LossScaler::LossScaler(const LossScalerOptions& options)
     check(options);
     state_->scale = static_cast<float>(options.init_scale);
   }
-  std::promise<float> first;
-  first.set_value(state_->scale);
-  state_->next = state_->after_last_step = first.get_future().share();
+  state_->next = state_->after_last_step = ready_future(state_->scale);
 }
 
 double LossScaler::scale() const {
@@ -135,6 +134,21 @@ StepVerdict announce_step(const LossScaler& scaler, bool lags) {
   const auto before = std::exchange(state->after_last_step, step->scale_after.get_future().share());
   state->next = lags ? before : state->after_last_step;
   return verdict;
+}
+
+ScalerPosition position_of(const LossScaler& scaler) {
+  LossScaleState& state = *state_of(scaler);
+  const std::lock_guard lock(state.mutex);
+  return {state.scale, state.good_steps};
+}
+
+void move_to(const LossScaler& scaler, ScalerPosition position, float next) {
+  LossScaleState& state = *state_of(scaler);
+  const std::lock_guard lock(state.mutex);
+  state.scale = position.scale;
+  state.good_steps = position.good_steps;
+  state.after_last_step = ready_future(position.scale);
+  state.next = ready_future(next);
 }
 
 }  // namespace rondo

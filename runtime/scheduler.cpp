@@ -78,6 +78,12 @@ void Scheduler::catch_up() {
   for (const auto& block : std::exchange(lagging_, {})) block->catch_up();
 }
 
+Tensor Scheduler::lag_behind(const std::shared_ptr<ParameterBlock>& block) {
+  block->gradient();  // the array that the update writes over
+  lagging_.insert(block);
+  return block->book_update(/*lags=*/true, {}).weights;
+}
+
 const std::optional<LossScaler>& Scheduler::loss_scaler(const std::shared_ptr<const Loss>& loss) {
   if (options_.loss_scaler) return options_.loss_scaler;
   for (const ListedLayer& layer : list_layers(layers_, loss, false).layers) {

@@ -98,6 +98,13 @@ class Scheduler {
 
   std::vector<Timing> take_timings();
 
+  /// How many have been asked for. The random numbers of training depend on it.
+  std::uint64_t steps() const { return steps_; }
+  void set_steps(std::uint64_t steps) { steps_ = steps; }
+  /// While idle: leaves the block as an `async` update does, and returns the array that training
+  /// now reads. The caller fills both that and the block's `weights()`.
+  Tensor lag_behind(const std::shared_ptr<ParameterBlock>& block);
+
  private:
   /// A call or an update.
   struct InFlight {
