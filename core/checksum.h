@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -25,6 +26,8 @@ class Checksum {
   std::unique_ptr<State> state_;
 };
 
-std::string checksum_of_file(const std::filesystem::path& path);
+/// `on_progress` is called every few hundred kilobytes, and may throw.
+std::string checksum_of_file(const std::filesystem::path& path,
+                             const std::function<void()>& on_progress = {});
 
 }  // namespace rondo

@@ -55,11 +55,14 @@ void LanguageModel::initialize(std::uint64_t seed) {
   rondo::initialize(decoder_.modules(), dtype_, seed);
 }
 
+std::vector<DType> LanguageModel::saved_dtypes(std::optional<DType> dtype) const {
+  return dtype ? std::vector(source_dtypes_.size(), *dtype) : source_dtypes_;
+}
+
 void LanguageModel::save(const std::filesystem::path& folder, std::optional<DType> dtype) const {
   RONDO_CHECK(!dtype || is_compute_dtype(*dtype), "a model is saved in fp32, bf16 or fp16, not {}",
               to_string(*dtype));
-  const std::vector<DType> dtypes =
-      dtype ? std::vector(source_dtypes_.size(), *dtype) : source_dtypes_;
+  const std::vector<DType> dtypes = saved_dtypes(dtype);
   write_weights_folder(folder, decoder_.named_parameters(), dtypes);
   files_.write(folder, dtypes.front());
 }

@@ -32,7 +32,9 @@ class LanguageModel {
   void load(const StoredWeights& weights);
   void initialize(std::uint64_t seed);
 
-  void add_stop_token(std::int32_t id) { files_.add_stop_token(id); }
+  ModelFiles& files() { return files_; }
+  /// For each parameter: `dtype`, or else the one that it was loaded from.
+  std::vector<DType> saved_dtypes(std::optional<DType> dtype) const;
   /// Without a dtype, each tensor has the one that it was loaded from.
   void save(const std::filesystem::path& folder, std::optional<DType> dtype) const;
 

@@ -31,16 +31,21 @@ std::string text_of(const Json& json) { return json.dump(2) + '\n'; }
 
 }  // namespace
 
-ModelFiles::ModelFiles(const fs::path& folder) : folder_(folder) {
+std::map<std::string, std::string> read_model_files(const fs::path& folder) {
+  std::map<std::string, std::string> contents;
   for (const char* name : kFiles) {
-    if (fs::exists(folder / name)) contents_[name] = read_file(folder / name);
+    if (fs::exists(folder / name)) contents[name] = read_file(folder / name);
   }
   std::error_code absent;
   for (const fs::directory_entry& entry :
        fs::directory_iterator(folder / kNamedTemplates, absent)) {
     if (entry.path().extension() == ".jinja")
-      contents_[kNamedTemplates / entry.path().filename()] = read_file(entry);
+      contents[kNamedTemplates / entry.path().filename()] = read_file(entry);
   }
+  return contents;
+}
+
+ModelFiles::ModelFiles(const fs::path& folder) : folder_(folder), contents_(read_model_files(folder)) {
   // A broken one must stop the run now, not when it ends.
   if (contents_.contains(kGenerationConfig)) read_json_object(folder / kGenerationConfig);
 }
@@ -71,6 +76,17 @@ void ModelFiles::add_stop_token(std::int32_t id) {
   stops.push_back(id);
   generation.erase("_from_model_config");  // or transformers may rebuild it from the config
   contents_[kGenerationConfig] = text_of(generation);
+}
+
+void ModelFiles::set_chat_template(const std::string& text) {
+  std::erase_if(contents_, [](const auto& file) { return file.first.starts_with(kNamedTemplates); });
+  contents_["chat_template.jinja"] = text;
+  // Older programs read only this one.
+  if (const auto file = contents_.find("tokenizer_config.json"); file != contents_.end()) {
+    Json config = parse_json(file->second, (folder_ / file->first).string());
+    if (config.contains("chat_template")) config["chat_template"] = text;
+    file->second = text_of(config);
+  }
 }
 
 void ModelFiles::write(const fs::path& folder, DType dtype) const {

@@ -9,6 +9,9 @@
 
 namespace rondo {
 
+/// The configs and the tokenizer's and chat template's files that a folder has, by name.
+std::map<std::string, std::string> read_model_files(const std::filesystem::path& folder);
+
 /// All of a model folder but its weights: configs, tokenizer and chat template. They are held in
 /// memory, so that saving after a long run does not depend on the folder still being there.
 class ModelFiles {
@@ -19,6 +22,8 @@ class ModelFiles {
   DType declared_dtype() const;
   /// Makes generation stop at `id` too.
   void add_stop_token(std::int32_t id);
+  /// In place of all that it had.
+  void set_chat_template(const std::string& text);
   /// Writes the config for weights of `dtype`, and the other files as they were.
   void write(const std::filesystem::path& folder, DType dtype) const;
 

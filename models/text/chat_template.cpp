@@ -91,16 +91,30 @@ ChatTemplate::ChatTemplate(const TokenizerConfig& config, Tokenizer tokenizer,
       options_(options),
       origin_(config.chat_template(options.with_tools).origin),
       template_(config.chat_template(options.with_tools).text, origin_),
-      special_tokens_(config.special_tokens.begin(), config.special_tokens.end()) {
+      variables_(config.special_tokens.begin(), config.special_tokens.end()) {
+  for (const auto& [name, value] : options.variables) {
+    RONDO_CHECK(name != "messages" && name != "tools" && name != "add_generation_prompt" &&
+                    name != "eos_token",
+                "`{}` cannot be a template's argument, since Rondo sets it. Leave it out.", name);
+    variables_[name] = value;
+  }
+  variables_.emplace("documents", Value::none());
   study_sample();
+}
+
+std::vector<std::string> ChatTemplate::unread_variables() const {
+  std::vector<std::string> names;
+  for (const auto& entry : options_.variables) {
+    if (!template_.mentions(entry.first)) names.push_back(entry.first);
+  }
+  return names;
 }
 
 jinja::Rendering ChatTemplate::render(std::span<const Value> messages, const Value& tools,
                                       bool add_generation_prompt) const {
-  jinja::Variables variables = special_tokens_;
+  jinja::Variables variables = variables_;
   variables["messages"] = Value::list({messages.begin(), messages.end()});
   variables["tools"] = tools;
-  variables["documents"] = Value::none();
   variables["add_generation_prompt"] = add_generation_prompt;
   return template_.render(variables, options_.now);
 }
@@ -110,9 +124,9 @@ void ChatTemplate::study_sample() {
   const jinja::Rendering rendering = render(sample.messages, sample.tools);
   const std::string_view text = rendering.text;
   const Encoding encoding = tokenizer_.encode_with_offsets(text);
-  const auto eos = special_tokens_.find("eos_token");
+  const auto eos = variables_.find("eos_token");
   const std::int32_t eos_id =
-      eos != special_tokens_.end() ? tokenizer_.token_id(eos->second.string()).value_or(-1) : -1;
+      eos != variables_.end() ? tokenizer_.token_id(eos->second.string()).value_or(-1) : -1;
 
   const auto is_special = [&](std::size_t i) {
     return tokenizer_.is_special(encoding.ids[i]) || encoding.ids[i] == eos_id;
@@ -259,7 +273,7 @@ EncodedChat ChatTemplate::encode_as_given(const Conversation& conversation) cons
     if (options_.find_answers && role == "assistant") {
       const ByteRange turn = find_turn(conversation, rendering, i);
       answer = find_answer(rendering.text, turn, is_first, i + 1 == count);
-      chat.answers.push_back(tokens_touching(encoding.offsets, answer));
+      if (conversation.is_trained[i]) chat.answers.push_back(tokens_touching(encoding.offsets, answer));
     }
     is_first = is_first && role == "system";
   }

@@ -23,6 +23,8 @@ struct ChatOptions {
   bool find_answers = true;
   /// The time for a template that writes today's date.
   std::time_t now = 0;
+  /// The template's own, such as `enable_thinking`.
+  jinja::Variables variables = {};
 };
 
 struct EncodedChat {
@@ -34,7 +36,7 @@ struct EncodedChat {
 
   /// Those of transformers' `apply_chat_template`.
   std::vector<std::int32_t> ids;
-  /// For each assistant message, what follows its generation prompt, through its end-of-turn token.
+  /// For each message to train on, what follows its generation prompt, through its end-of-turn token.
   /// A token that is partly prompt and partly answer belongs to the answer.
   std::vector<Answer> answers;
   /// Keys with reasoning or tools in them that the template does not write.
@@ -55,6 +57,8 @@ class ChatTemplate {
 
   /// The special token that ends the last answer, where the template writes one.
   std::optional<std::int32_t> end_of_turn_id() const { return end_of_turn_id_; }
+  /// Those of ChatOptions that it has no use for.
+  std::vector<std::string> unread_variables() const;
 
  private:
   /// How a turn's end differs from its answer's. At most one of these is not empty.
@@ -83,7 +87,8 @@ class ChatTemplate {
   ChatOptions options_;
   std::string origin_;
   jinja::Template template_;
-  jinja::Variables special_tokens_;
+  /// The special tokens, and then the options' own.
+  jinja::Variables variables_;
 
   std::optional<std::int32_t> end_of_turn_id_;
   /// The part of the generation prompt that is written in the assistant's turn.

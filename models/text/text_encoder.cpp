@@ -39,15 +39,25 @@ TextEncoder::TextEncoder(const TokenizerConfig& config, Tokenizer tokenizer)
   if (after_.empty() || after_.back() != eos_id) after_.push_back(eos_id);
 }
 
-std::vector<std::int32_t> TextEncoder::encode(std::string_view text) const {
-  std::vector<std::int32_t> ids = tokenizer_.encode(text);
+TextEncoder::Encoded TextEncoder::encode(std::string_view prompt, std::string_view text) const {
+  Encoded encoded;
+  std::vector<std::int32_t>& ids = encoded.ids;
+  if (prompt.empty()) {
+    ids = tokenizer_.encode(text);
+  } else {
+    Encoding whole = tokenizer_.encode_with_offsets(std::string(prompt).append(text));
+    ids = std::move(whole.ids);
+    encoded.prompt_tokens = std::ranges::count_if(
+        whole.offsets, [&](ByteRange token) { return token.end <= prompt.size(); });
+  }
   const bool has_start =
       ids.size() >= before_.size() && std::equal(before_.begin(), before_.end(), ids.begin());
   const bool has_end =
       ids.size() >= after_.size() && std::equal(after_.rbegin(), after_.rend(), ids.rbegin());
   if (!has_start) ids.insert(ids.begin(), before_.begin(), before_.end());
   if (!has_end) ids.insert(ids.end(), after_.begin(), after_.end());
-  return ids;
+  if (!has_start && !prompt.empty()) encoded.prompt_tokens += before_.size();
+  return encoded;
 }
 
 }  // namespace rondo

@@ -16,7 +16,13 @@ class TextEncoder {
   /// Throws InputError if the model folder names no EOS token.
   TextEncoder(const TokenizerConfig& config, Tokenizer tokenizer);
 
-  std::vector<std::int32_t> encode(std::string_view text) const;
+  struct Encoded {
+    std::vector<std::int32_t> ids;
+    /// How many lie wholly in the prompt, BOS among them. 0 if the prompt is empty.
+    std::size_t prompt_tokens = 0;
+  };
+  /// The two are tokenised as one text, so a token may span both.
+  Encoded encode(std::string_view prompt, std::string_view text) const;
 
  private:
   Tokenizer tokenizer_;

@@ -76,8 +76,8 @@ TokenizerConfig TokenizerConfig::load(const fs::path& folder) {
 const TokenizerConfig::TemplateSource& TokenizerConfig::chat_template(bool with_tools) const {
   RONDO_CHECK(!chat_templates.empty(),
               "conversations need a chat template, and {} has none in chat_template.jinja or "
-              "tokenizer_config.json. Use the model's instruction-tuned version, add a "
-              "chat_template.jinja to the folder, or train on `text` rows.",
+              "tokenizer_config.json. Give one with --chat-template, use the model's "
+              "instruction-tuned version, or train on `text` or on `prompt` and `completion`.",
               folder.string());
   const bool tool_use = with_tools && chat_templates.contains("tool_use");
   const auto found = chat_templates.find(tool_use ? "tool_use" : "default");

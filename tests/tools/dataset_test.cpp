@@ -1,4 +1,4 @@
-#include "rondo/tools/train/dataset.h"
+#include "rondo/tools/data/dataset.h"
 
 #include <gmock/gmock.h>
 #include <sys/stat.h>

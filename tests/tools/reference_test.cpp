@@ -15,7 +15,7 @@
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/model_copy.h"
-#include "rondo/tools/train/dataset.h"
+#include "rondo/tools/data/dataset.h"
 #include "rondo/tools/train/trainer.h"
 
 namespace {

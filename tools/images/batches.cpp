@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "rondo/tools/train/batch_order.h"
+#include "rondo/tools/data/batch_order.h"
 
 namespace rondo::images {
 namespace {

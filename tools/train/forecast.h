@@ -11,7 +11,7 @@
 #include "rondo/models/packing.h"
 #include "rondo/optim/options.h"
 #include "rondo/runtime/simulation.h"
-#include "rondo/tools/train/batch_order.h"
+#include "rondo/tools/data/batch_order.h"
 #include "rondo/tools/train/hardware.h"
 #include "rondo/tools/train/trainer.h"
 

@@ -2,23 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "rondo/tools/data/json_text.h"
+
 namespace rondo {
-namespace {
-
-// Other bytes stay as they are, so that text that is not UTF-8 is reported with its row.
-std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char letter : text) {
-    if (letter == '"' || letter == '\\' || static_cast<unsigned char>(letter) < ' ') {
-      quoted += fmt::format("\\u{:04x}", static_cast<int>(letter));
-    } else {
-      quoted += letter;
-    }
-  }
-  return quoted + '"';
-}
-
-}  // namespace
 
 void Rows::add_json(std::string object) {
   if (objects_.use_count() != 1)

@@ -4,13 +4,10 @@
 #include <optional>
 #include <vector>
 
-#include "rondo/tools/train/dataset.h"
+#include "rondo/tools/data/dataset.h"
 
 namespace rondo {
 
-/// The numbers below `count`, which is at least 1. With a seed, they are shuffled anew each epoch.
-std::vector<std::int64_t> epoch_order(std::int64_t count, std::optional<std::uint64_t> seed,
-                                      std::uint64_t epoch);
 /// Rounded up, and at least 1.
 std::int64_t batches_in(double epochs, std::int64_t per_epoch);
 
@@ -22,13 +19,17 @@ class BatchOrder {
   BatchOrder(const Dataset& data, std::int64_t batch_size, std::optional<std::uint64_t> seed);
 
   std::vector<Row> next();
+  /// As that many calls of `next` would, without reading any token.
+  void skip(std::int64_t batches);
   /// How many batches there are from the start, in so many epochs. At least 1.
   std::int64_t count_batches(double epochs) const;
 
  private:
   void start_epoch(std::uint64_t epoch);
-  /// The next batch, with labels or without.
-  std::vector<Row> advance();
+  /// The next batch, with labels or without. Valid until the next call.
+  std::span<const std::int64_t> advance();
+  std::span<const std::int64_t> advance_to_labels();
+  bool has_labels(std::span<const std::int64_t> batch) const;
 
   const Dataset* data_;
   std::int64_t batch_size_;
