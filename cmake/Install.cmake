@@ -8,6 +8,14 @@ include(GNUInstallDirs)
 set_target_properties(rondo rondo_shared PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS rondo)
 install(TARGETS rondo_shared EXPORT Rondo INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(RONDO_ARROW)
+  install(TARGETS rondo_parquet DESTINATION ${CMAKE_INSTALL_LIBDIR}/rondo)
+endif()
+if(RONDO_ARROW AND arrow_files)  # no package of the system has these
+  install(FILES ${arrow_files} DESTINATION ${CMAKE_INSTALL_LIBDIR}/rondo)
+  install(DIRECTORY ${RONDO_ARROW_ROOT}/licenses/ OPTIONAL
+          DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/rondo/arrow)
+endif()
 
 get_property(public_headers GLOBAL PROPERTY RONDO_PUBLIC_HEADERS)
 foreach(header IN LISTS public_headers)

@@ -23,7 +23,7 @@ endif()
 
 option(RONDO_CUDA "Build the CUDA device and kernels" ${cuda_found})
 option(RONDO_CURL "Download models from the Hugging Face hub" ON)
-option(RONDO_IMAGES "Read JPEG, PNG and gzip files" ON)
+option(RONDO_IMAGES "Read JPEG, PNG and gzipped IDX files" ON)
 option(RONDO_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RONDO_WERROR "Treat compiler warnings as errors" OFF)
 set(RONDO_SANITIZE "" CACHE STRING "Sanitizers: 'thread' or 'address,undefined'")

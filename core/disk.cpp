@@ -41,6 +41,19 @@ void publish(const fs::path& partial, const fs::path& target) {
   sync_folder(parent);
 }
 
+void publish_folder(const fs::path& target, const std::function<void(const fs::path&)>& write) {
+  const fs::path partial = partial_of(target);
+  std::error_code ignored;
+  fs::remove_all(partial, ignored);
+  try {
+    write(partial);
+  } catch (...) {
+    fs::remove_all(partial, ignored);
+    throw;
+  }
+  publish(partial, target);
+}
+
 void replace_file(const fs::path& path, std::string_view contents) {
   write_file(partial_of(path), contents);
   publish(partial_of(path), path);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string_view>
 
@@ -22,6 +23,10 @@ void sync_folder(const std::filesystem::path& folder);
 /// Gives a file or folder, whose files have been synced, the name `target`. What had that name goes
 /// only once the new one is in its place, unless the file system cannot swap two folders.
 void publish(const std::filesystem::path& partial, const std::filesystem::path& target);
+
+/// Has `write` make the folder under another name, and then publishes it. A failure leaves none.
+void publish_folder(const std::filesystem::path& target,
+                    const std::function<void(const std::filesystem::path&)>& write);
 
 /// A reader finds the old contents or the new, whenever the writer is killed.
 void replace_file(const std::filesystem::path& path, std::string_view contents);

@@ -1,9 +1,12 @@
 #include "rondo/models/model_files.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <set>
 
 #include "rondo/core/file.h"
 #include "rondo/models/rope.h"
+#include "rondo/core/check.h"
 
 namespace rondo {
 namespace {
@@ -29,7 +32,55 @@ constexpr std::pair<DType, const char*> kTorchNames[] = {
 
 std::string text_of(const Json& json) { return json.dump(2) + '\n'; }
 
+bool may_be_read(const fs::path& name) {
+  return name.extension() == ".safetensors" || name.extension() == ".jinja" ||
+         name == "model.safetensors.index.json" || name == kNamedTemplates ||
+         std::ranges::count(kFiles, name.native()) > 0;
+}
+
+bool is_hub_blob(const fs::path& file) {
+  const fs::path blobs = file.parent_path();
+  return blobs.filename() == "blobs" && blobs.parent_path().filename().native().starts_with("models--");
+}
+
+void check_entry(const fs::path& entry, const fs::path& root) {
+  std::error_code broken;  // reading it says so
+  const fs::path target = fs::canonical(entry, broken);
+  if (broken) return;
+  RONDO_CHECK(fs::is_regular_file(target) || fs::is_directory(target),
+              "{} is no plain file, so it is not read. Replace it with one.", entry.string());
+  const char* trust = std::getenv("RONDO_TRUST_LINKS");
+  RONDO_CHECK(*target.lexically_relative(root).begin() != ".." || is_hub_blob(target) ||
+                  (trust != nullptr && std::string_view(trust) == "1"),
+              "{} leads outside the model's folder, to {}. Copy that file into the folder, or if you "
+              "made the link yourself, set RONDO_TRUST_LINKS=1.",
+              entry.string(), target.string());
+}
+
 }  // namespace
+
+void check_model_folder(const fs::path& folder) {
+  const fs::path root = fs::canonical(folder);
+  std::error_code absent;
+  for (const fs::path& part : {folder, folder / kNamedTemplates}) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(part, absent)) {
+      if (may_be_read(entry.path().filename())) check_entry(entry, root);
+    }
+  }
+  // An index may name shards of any name, and in folders below.
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (!fs::is_regular_file(index, absent)) return;
+  const auto parsed = nlohmann::json::parse(read_file(index), nullptr, /*allow_exceptions=*/false);
+  if (!parsed.contains("weight_map")) return;
+  std::set<fs::path> shards;
+  for (const auto& shard : parsed["weight_map"]) {
+    if (shard.is_string()) shards.insert(fs::path(shard.get<std::string>()).lexically_normal());
+  }
+  for (const fs::path& shard : shards) {
+    // The reader has its own message for a name that leads out.
+    if (!shard.empty() && shard.is_relative() && *shard.begin() != "..") check_entry(folder / shard, root);
+  }
+}
 
 std::map<std::string, std::string> read_model_files(const fs::path& folder) {
   std::map<std::string, std::string> contents;
@@ -50,8 +101,10 @@ ModelFiles::ModelFiles(const fs::path& folder) : folder_(folder), contents_(read
   if (contents_.contains(kGenerationConfig)) read_json_object(folder / kGenerationConfig);
 }
 
+Json ModelFiles::config() const { return parse_json(contents_.at(kConfig), kConfig); }
+
 DType ModelFiles::declared_dtype() const {
-  const Json config = parse_json(contents_.at(kConfig), kConfig);
+  const Json config = this->config();
   const Settings settings(config, (folder_ / kConfig).string() + ": ");
   const std::string declared = settings.text("dtype", settings.text("torch_dtype", ""));
   for (const auto& [dtype, name] : kTorchNames) {
@@ -61,7 +114,7 @@ DType ModelFiles::declared_dtype() const {
 }
 
 void ModelFiles::add_stop_token(std::int32_t id) {
-  const Json config = parse_json(contents_.at(kConfig), kConfig);
+  const Json config = this->config();
   Json generation = Json::object();
   if (const auto file = contents_.find(kGenerationConfig); file != contents_.end()) {
     generation = parse_json(file->second, kGenerationConfig);
@@ -90,7 +143,7 @@ void ModelFiles::set_chat_template(const std::string& text) {
 }
 
 void ModelFiles::write(const fs::path& folder, DType dtype) const {
-  Json config = parse_json(contents_.at(kConfig), kConfig);
+  Json config = this->config();
   spell_rope_portably(config);
   for (const auto& [candidate, name] : kTorchNames) {
     if (candidate != dtype) continue;

@@ -6,11 +6,17 @@
 #include <string>
 
 #include "rondo/core/dtype.h"
+#include "rondo/core/json.h"
 
 namespace rondo {
 
 /// The configs and the tokenizer's and chat template's files that a folder has, by name.
 std::map<std::string, std::string> read_model_files(const std::filesystem::path& folder);
+
+/// A model folder is not trusted: a link in it could have a private file copied into an export.
+/// Throws if a file that would be read is no plain file, or leads outside the folder to anywhere
+/// but a hub cache's blobs. RONDO_TRUST_LINKS=1 allows any link.
+void check_model_folder(const std::filesystem::path& folder);
 
 /// All of a model folder but its weights: configs, tokenizer and chat template. They are held in
 /// memory, so that saving after a long run does not depend on the folder still being there.
@@ -18,6 +24,7 @@ class ModelFiles {
  public:
   explicit ModelFiles(const std::filesystem::path& folder);
 
+  Json config() const;
   /// The dtype that the config claims, or fp32.
   DType declared_dtype() const;
   /// Makes generation stop at `id` too.

@@ -14,7 +14,6 @@ namespace rondo {
 namespace {
 
 constexpr std::int64_t kElementsPerPiece = 1 << 17;  // stays in cache between read and conversion
-constexpr std::uint64_t kShardBytes = 5'000'000'000;
 
 // Older checkpoints store RoPE's frequencies, which transformers also ignores.
 bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }

@@ -34,6 +34,8 @@ class StoredWeights {
   bool has_stray_file_;
 };
 
+constexpr std::uint64_t kShardBytes = 5'000'000'000;
+
 /// Streams the parameters' master weights to `folder`, each in its own dtype.
 void write_weights_folder(const std::filesystem::path& folder,
                           const std::vector<NamedParameter>& parameters,

@@ -246,7 +246,8 @@ void restore(const TrainingState& state, const fs::path& folder, const Json& rec
 
 void verify_snapshot(const fs::path& file, const Json& record) { read_verified(file, {}, record); }
 
-std::string checksum_of_weights(const std::vector<Parameter>& parameters) {
+std::string checksum_of_weights(Pipeline& pipeline, const std::vector<Parameter>& parameters) {
+  const ThreadPool::Scope threads(scheduler_of(pipeline).workers().threads());
   std::vector<std::string> parts(parameters.size());
   parallel_for(std::ssize(parameters), 1, [&](std::int64_t i, std::int64_t /*end*/) {
     const Tensor part = part_of(state_of(parameters[i]).block()->weights(), parameters[i]);

@@ -74,6 +74,6 @@ constexpr const char* kSnapshotOptimizer = "optimizer.safetensors";
 void verify_snapshot(const std::filesystem::path& file, const Json& record);
 
 /// Of all the weights as they are stored, to tell one model from another.
-std::string checksum_of_weights(const std::vector<Parameter>& parameters);
+std::string checksum_of_weights(Pipeline& pipeline, const std::vector<Parameter>& parameters);
 
 }  // namespace rondo

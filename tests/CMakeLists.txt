@@ -28,8 +28,10 @@ set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
 
 set_source_files_properties(models/hub_test.cpp PROPERTIES COMPILE_DEFINITIONS
   RONDO_CURL=$<BOOL:${RONDO_CURL}>)
-set_source_files_properties(tools/images_test.cpp PROPERTIES COMPILE_DEFINITIONS
-  RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
+set_source_files_properties(tools/images_test.cpp tools/runs_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
+set_source_files_properties(tools/formats_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  RONDO_ARROW=$<BOOL:${RONDO_ARROW}>)
 
 set(ptxas "")
 if(RONDO_CUDA AND CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)
@@ -43,7 +45,7 @@ rondo_test(kernels rondo_kernels example_op hwy::hwy)
 rondo_test(optim rondo_runtime hwy::hwy)
 rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
-rondo_test(tools rondo_tools)
+rondo_test(tools rondo_tools ZLIB::ZLIB)
 add_dependencies(test_tools rondo)
 add_test(NAME example_distill COMMAND example_distill cpu:0,1)
 add_test(NAME example_finetune COMMAND example_finetune

@@ -1,19 +1,40 @@
-rondo_library(PUBLIC_HEADERS train/c_api.h train/rows.h train/run_plan.h train/train_on.h
-                             train/trainer.h)
+rondo_library(PUBLIC_HEADERS train/c_api.h train/read_options.h train/rows.h train/run_plan.h
+                             train/train_on.h train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
-                      PRIVATE nlohmann_json::nlohmann_json)
+                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_compile_features(rondo_tools INTERFACE cxx_std_20)
 set_source_files_properties(train/c_api.cpp PROPERTIES
                             COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(images/codecs.cpp PROPERTIES
                             COMPILE_DEFINITIONS RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
 if(RONDO_IMAGES)
-  target_link_libraries(rondo_tools PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+  target_link_libraries(rondo_tools PRIVATE JPEG::JPEG PNG::PNG)
+endif()
+
+include(GNUInstallDirs)
+file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_source_files_properties(data/parquet_reader.cpp PROPERTIES
+                            COMPILE_DEFINITIONS RONDO_LIBRARIES_FROM_PROGRAMS="${libraries}")
+if(RONDO_ARROW)
+  add_library(rondo_parquet MODULE parquet/plugin.cpp)
+  rondo_expose(rondo_parquet)
+  set_target_properties(rondo_parquet PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/rondo)
+  if(arrow_files)
+    target_include_directories(rondo_parquet SYSTEM PRIVATE ${RONDO_ARROW_ROOT}/include)
+    target_link_libraries(rondo_parquet PRIVATE ${arrow_files})
+  else()
+    target_link_libraries(rondo_parquet PRIVATE Parquet::parquet_shared)
+    set_target_properties(rondo_parquet PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
+  add_dependencies(rondo_tools rondo_parquet)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(rondo ${cli_sources})
-target_link_libraries(rondo PRIVATE rondo_tools CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(rondo PRIVATE rondo_tools CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+                                    PkgConfig::YAML)
+set_source_files_properties(cli/parse.cpp PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O1
                             COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
 

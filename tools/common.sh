@@ -53,6 +53,12 @@ configure() {
   [[ $cuda == ON ]] || say "building for the CPU only: $no_cuda_reason"
   options=(-DRONDO_CUDA="$cuda" -DRONDO_CURL="${RONDO_CURL:-ON}")
   options+=(-DRONDO_IMAGES="${RONDO_IMAGES:-ON}")
+  if switched_off RONDO_ARROW; then
+    options+=(-DRONDO_ARROW=OFF)
+  else
+    options+=(-URONDO_ARROW -URONDO_ARROW_ROOT)
+    [[ ! -d $arrow ]] || options+=(-DRONDO_ARROW_ROOT="$arrow")
+  fi
   [[ -z ${RONDO_WERROR:-} ]] || options+=(-DRONDO_WERROR="$RONDO_WERROR")
   # The scripts share a build folder, so none may inherit another's architectures or cuDNN switch.
   options+=(-UCMAKE_CUDA_ARCHITECTURES -URONDO_CUDNN)
@@ -72,6 +78,8 @@ configure_with_tests() {
 compile() { ninja -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" -C "$@"; }
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/rondo
+arrow_version=27.0.0
+arrow=$cache/arrow-$arrow_version
 
 # prepare_venv REQUIREMENTS: sets `venv` to a Python environment with those packages.
 prepare_venv() {

@@ -25,7 +25,11 @@ bool is_plain_name(std::string_view name) {
                      [&](char c) { return is_word(c) || c == '.' || c == '-'; });
 }
 
-FileLock::FileLock(const fs::path& path, const Log& log) {
+bool is_hex(std::string_view text, std::size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+DownloadLock::DownloadLock(const fs::path& path, const Log& log) {
   fs::create_directories(path.parent_path());
   descriptor_ = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664);
   if (descriptor_ < 0) {
@@ -44,7 +48,7 @@ FileLock::FileLock(const fs::path& path, const Log& log) {
   }
 }
 
-FileLock::~FileLock() { ::close(descriptor_); }
+DownloadLock::~DownloadLock() { ::close(descriptor_); }
 
 ModelCache::ModelCache(const fs::path& cache, std::string id) {
   if (const std::size_t slash = id.find('/'); slash != id.npos) id.replace(slash, 1, "--");
@@ -52,9 +56,10 @@ ModelCache::ModelCache(const fs::path& cache, std::string id) {
   locks_ = cache / ".locks" / root_.filename();
 }
 
-std::optional<std::string> ModelCache::main_commit() const {
-  if (!fs::exists(root_ / "refs/main")) return std::nullopt;
-  std::string commit = read_file(root_ / "refs/main");
+std::optional<std::string> ModelCache::commit_of(const std::string& revision) const {
+  if (is_hex(revision, kCommitDigits)) return revision;
+  if (!fs::is_regular_file(root_ / "refs" / revision)) return std::nullopt;
+  std::string commit = read_file(root_ / "refs" / revision);
   commit.erase(commit.find_last_not_of("\r\n") + 1);
   return is_plain_name(commit) ? std::optional(commit) : std::nullopt;
 }
@@ -88,12 +93,13 @@ void ModelCache::mark_absent(const std::string& commit, const std::string& file)
   if (descriptor >= 0) ::close(descriptor);
 }
 
-void ModelCache::set_main_commit(const std::string& commit, const Log& log) const {
-  if (main_commit() == commit) return;
-  const FileLock lock(locks_ / "main.lock", log);
-  fs::create_directories(root_ / "refs");
-  write_file(root_ / "main.incomplete", commit);
-  fs::rename(root_ / "main.incomplete", root_ / "refs/main");
+void ModelCache::set_commit(const std::string& revision, const std::string& commit, const Log& log) const {
+  if (commit_of(revision) == commit) return;
+  const DownloadLock lock(locks_ / "refs.lock", log);
+  const fs::path file = root_ / "refs" / revision;
+  fs::create_directories(file.parent_path());
+  write_file(root_ / "ref.incomplete", commit);
+  fs::rename(root_ / "ref.incomplete", file);
 }
 
 }  // namespace rondo::hub

@@ -13,13 +13,17 @@ namespace rondo::hub {
 /// character also '.' and '-'. Every name that a server or an index supplies must pass this.
 bool is_plain_name(std::string_view name);
 
+/// Whether `text` is that many hexadecimal digits, as a commit and a hash are.
+bool is_hex(std::string_view text, std::size_t digits);
+constexpr std::size_t kCommitDigits = 40;
+
 /// An exclusive flock(2), which is what huggingface_hub takes too.
-class FileLock {
+class DownloadLock {
  public:
-  FileLock(const std::filesystem::path& path, const Log& log);
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
-  ~FileLock();
+  DownloadLock(const std::filesystem::path& path, const Log& log);
+  DownloadLock(const DownloadLock&) = delete;
+  DownloadLock& operator=(const DownloadLock&) = delete;
+  ~DownloadLock();
 
  private:
   int descriptor_ = -1;
@@ -27,11 +31,11 @@ class FileLock {
 
 /// One model's part of the Hugging Face cache:
 ///
-///     models--ORG--NAME/blobs/ETAG              a file's bytes; ETAG.incomplete until all are
-///     there models--ORG--NAME/snapshots/COMMIT/FILE   a link to ../../blobs/ETAG
+///     models--ORG--NAME/blobs/ETAG              a file's bytes; ETAG.incomplete until verified
+///     models--ORG--NAME/snapshots/COMMIT/FILE   a link to ../../blobs/ETAG
 ///     models--ORG--NAME/.no_exist/COMMIT/FILE   says that the commit has no such file
 ///     models--ORG--NAME/trees/COMMIT.json       the commit's files, if Python has listed them
-///     models--ORG--NAME/refs/main               a commit
+///     models--ORG--NAME/refs/REVISION           the commit of a branch or a tag
 ///     .locks/models--ORG--NAME/ETAG.lock
 class ModelCache {
  public:
@@ -43,13 +47,14 @@ class ModelCache {
     return root_ / "snapshots" / commit;
   }
 
-  std::optional<std::string> main_commit() const;
+  /// A commit is its own.
+  std::optional<std::string> commit_of(const std::string& revision) const;
   /// Whether the commit has this file on the hub, if the cache knows.
   std::optional<bool> exists_upstream(const std::string& commit, const std::string& file) const;
 
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
   void mark_absent(const std::string& commit, const std::string& file) const;
-  void set_main_commit(const std::string& commit, const Log& log) const;
+  void set_commit(const std::string& revision, const std::string& commit, const Log& log) const;
 
  private:
   std::filesystem::path root_;

@@ -9,6 +9,7 @@
 #include "rondo/models/hub/cache.h"
 #include "rondo/models/hub/options.h"
 #include "rondo/models/hub/remote.h"
+#include "rondo/models/model_files.h"
 
 namespace rondo {
 namespace hub {
@@ -48,6 +49,12 @@ bool is_model_id(std::string_view id) {
          id.find("..") == id.npos;
 }
 
+// A commit, a tag or a branch, which may have slashes, as "refs/pr/3" does.
+bool is_revision(std::string_view name) {
+  const std::size_t slash = name.find('/');
+  return is_plain_name(name.substr(0, slash)) && (slash == name.npos || is_revision(name.substr(slash + 1)));
+}
+
 std::set<std::string> shards_in(const fs::path& index) {
   const Json map = read_json_object(index).value("weight_map", Json());
   RONDO_CHECK(map.is_object() && !map.empty(), "{}: expected an object 'weight_map'",
@@ -69,9 +76,9 @@ struct Cached {
   std::string problem;
 };
 
-Cached find_cached(const ModelCache& cache, HubFiles wanted) {
-  const std::optional<std::string> commit = cache.main_commit();
-  if (!commit) return {.problem = "has no copy"};
+Cached find_cached(const ModelCache& cache, const std::string& revision, HubFiles wanted) {
+  const std::optional<std::string> commit = cache.commit_of(revision);
+  if (!commit || !fs::exists(cache.snapshot(*commit))) return {.problem = "has no copy"};
   const fs::path folder = cache.snapshot(*commit);
 
   std::set<std::string> needed;
@@ -102,7 +109,7 @@ fs::path download(RemoteModel& remote, const Revision& revision, const ModelCach
     if (fs::exists(folder / name)) return;
     const RemoteFile file = remote.describe(revision.commit, name);
     const fs::path blob = cache.blob(file.etag);
-    const FileLock lock(cache.lock(file.etag), log);
+    const DownloadLock lock(cache.lock(file.etag), log);
     if (fs::exists(folder / name)) return;
     if (!fs::exists(blob) || fs::file_size(blob) != file.size) {
       const fs::path partial = blob.string() + ".incomplete";
@@ -136,16 +143,16 @@ fs::path download(RemoteModel& remote, const Revision& revision, const ModelCach
     fetch(kWeights);
   }
   // Last, so that an older complete snapshot stays in use until this one is complete too.
-  cache.set_main_commit(revision.commit, log);
+  cache.set_commit(revision.name, revision.commit, log);
   return folder;
 }
 
-fs::path resolve_id(const std::string& id, HubFiles wanted, const Log& log,
+fs::path resolve_id(const std::string& id, const std::string& revision, HubFiles wanted, const Log& log,
                     const Options& options) {
   const ModelCache cache(options.cache, id);
   Cached cached;
   try {
-    cached = find_cached(cache, wanted);
+    cached = find_cached(cache, revision, wanted);
   } catch (const InputError& error) {
     cached.problem = fmt::format("has a broken copy ({})", error.what());
   }
@@ -160,9 +167,11 @@ fs::path resolve_id(const std::string& id, HubFiles wanted, const Log& log,
     return cached.folder;
   }
 
+  if (complete && is_hex(revision, kCommitDigits)) return cached.folder;  // it cannot change
+
   RemoteModel remote(id, options, log);
   try {
-    return download(remote, remote.main_revision(complete ? 1 : options.attempts), cache, wanted,
+    return download(remote, remote.find_revision(revision, complete ? 1 : options.attempts), cache, wanted,
                     log);
   } catch (const Error& error) {
     if (complete) {
@@ -183,13 +192,16 @@ fs::path resolve_model(const std::string& folder_or_id, HubFiles wanted, const L
   if (fs::is_directory(status)) return folder_or_id;
   RONDO_CHECK(!fs::exists(status),
               "'{}' is a file; give the model's folder, which holds config.json", folder_or_id);
-  RONDO_CHECK(is_model_id(folder_or_id),
-              "'{}' is neither a folder ({}) nor a hub id such as Qwen/Qwen3-0.6B", folder_or_id,
+  const std::size_t at = folder_or_id.find('@');
+  const std::string id = folder_or_id.substr(0, at);
+  const std::string revision = at == std::string::npos ? "main" : folder_or_id.substr(at + 1);
+  RONDO_CHECK(is_model_id(id) && is_revision(revision),
+              "'{}' is neither a folder ({}) nor a hub id such as Qwen/Qwen3-0.6B or Qwen/Qwen3-0.6B@main", folder_or_id,
               unreadable.message());
 
   const std::string context = fmt::format("there is no folder '{}', and as a hub id", folder_or_id);
   try {
-    return resolve_id(folder_or_id, wanted, log, options);
+    return resolve_id(id, revision, wanted, log, options);
   } catch (const InputError& error) {
     fail("{}: {}", context, error.what());
   } catch (const Error& error) {
@@ -208,7 +220,10 @@ std::filesystem::path resolve_model(const std::string& folder_or_id, HubFiles wa
                                     const Log& log) {
   // A folder must work whatever the environment holds.
   std::error_code unreadable;
-  if (std::filesystem::is_directory(folder_or_id, unreadable)) return folder_or_id;
+  if (std::filesystem::is_directory(folder_or_id, unreadable)) {
+    check_model_folder(folder_or_id);
+    return folder_or_id;
+  }
   return hub::resolve_model(
       folder_or_id, wanted, log,
       hub::options_from_environment([](const char* name) { return std::getenv(name); }));

@@ -10,6 +10,7 @@
 #include "rondo/core/file.h"
 #include "rondo/core/json.h"
 #include "rondo/models/hub/cache.h"
+#include "rondo/models/hub/digest.h"
 
 namespace rondo::hub {
 namespace {
@@ -17,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t kMaxListingBytes = 64 << 20;
+constexpr std::uint64_t kLongestWaitSeconds = 310;  // the hub counts requests over five minutes
 constexpr long kPartialContent = 206;
 constexpr long kBadRange = 416;
 
@@ -33,6 +35,21 @@ std::string unquote_etag(std::string etag) {
   return etag;
 }
 
+struct Busy : NetworkError {
+  Busy(const std::string& message, std::chrono::seconds asked) : NetworkError(message), wait(asked) {}
+
+  std::chrono::seconds wait;
+};
+
+// In Retry-After, or as the hub's own `RateLimit: "api";r=0;t=55` has it.
+std::chrono::seconds wait_asked_for(const Response& response) {
+  std::string seconds = response.header("retry-after");
+  const std::string limit = response.header("ratelimit");
+  if (const std::size_t at = limit.find("t="); seconds.empty() && response.status == 429 && at != limit.npos)
+    seconds = limit.substr(at + 2, limit.find_first_not_of("0123456789", at + 2) - at - 2);
+  return std::chrono::seconds(std::min(parse_size(seconds).value_or(0), kLongestWaitSeconds));
+}
+
 std::uint64_t size_so_far(const fs::path& path) {
   return fs::exists(path) ? fs::file_size(path) : 0;
 }
@@ -46,6 +63,10 @@ void RemoteModel::check_status(const Response& response, const std::string& what
   if (response.ok()) return;
   const std::string answer = fmt::format("the hub answered {} for {}", response.status, what);
   const std::string page = options_.endpoint + "/" + id_;
+  const std::string code = response.header("x-error-code");
+  RONDO_CHECK(code != "RevisionNotFound", "{}: it has no such branch, tag or commit; check what follows the @", answer);
+  RONDO_CHECK(code != "GatedRepo",
+              "{}: the model is gated; accept its terms at {}, and set HF_TOKEN to a token of that account", answer, page);
   switch (response.status) {
     case 401:
       // The hub does not tell a stranger whether a model exists.
@@ -63,7 +84,7 @@ void RemoteModel::check_status(const Response& response, const std::string& what
       fail("{}: it is not there; check the id, and for a private model HF_TOKEN", answer);
     default:
       if (response.status == 408 || response.status == 429 || response.status >= 500) {
-        throw NetworkError(answer);
+        throw Busy(answer, wait_asked_for(response));
       }
       throw Error(answer);
   }
@@ -81,15 +102,22 @@ void RemoteModel::retry(int attempts, const std::function<void()>& action,
         failures = 1;
       }
       if (failures >= attempts) throw;
-      if (log_.warning) log_.warning(fmt::format("{}: {}; trying again", id_, error.what()));
-      std::this_thread::sleep_for(options_.first_pause * (1 << (failures - 1)));
+      std::chrono::milliseconds pause = options_.first_pause * (1 << (failures - 1));
+      if (const auto* busy = dynamic_cast<const Busy*>(&error))
+        pause = std::max<std::chrono::milliseconds>(pause, busy->wait);
+      if (log_.warning) {
+        log_.warning(fmt::format("{}: {}; trying again in {} s", id_, error.what(), pause.count() / 1000));
+      }
+      std::this_thread::sleep_for(pause);
     }
   }
 }
 
-Revision RemoteModel::main_revision(int attempts) {
+Revision RemoteModel::find_revision(const std::string& name, int attempts) {
+  std::string escaped;
+  for (const char letter : name) escaped += letter == '/' ? "%2F" : std::string(1, letter);
   std::string body;
-  const Request request{.url = options_.endpoint + "/api/models/" + id_ + "/revision/main",
+  const Request request{.url = options_.endpoint + "/api/models/" + id_ + "/revision/" + escaped,
                         .receive = [&](const Response&, std::string_view piece) {
                           body += piece;
                           if (body.size() > kMaxListingBytes)
@@ -100,7 +128,7 @@ Revision RemoteModel::main_revision(int attempts) {
     check_status(http_.send(request), "the list of files");
   });
 
-  Revision revision;
+  Revision revision{name};
   try {
     const Json info = parse_json(body, "the hub's list of files");
     revision.commit = info.at("sha").get<std::string>();
@@ -111,6 +139,8 @@ Revision RemoteModel::main_revision(int attempts) {
     fail<Error>("the server's answer is not a list of files; check HF_ENDPOINT and any proxy");
   }
   if (!is_plain_name(revision.commit)) fail<Error>("the hub gave no valid commit");
+  if (is_hex(name, kCommitDigits) && revision.commit != name)
+    fail<Error>("the hub gave the commit {} for {}; check HF_ENDPOINT", revision.commit, name);
   return revision;
 }
 
@@ -175,6 +205,7 @@ void RemoteModel::download_once(const RemoteFile& file, const fs::path& partial)
   if (out.size() != file.size) {
     fail<NetworkError>("{}: received {} of {} bytes", file.name, out.size(), file.size);
   }
+  if (!matches_etag(partial, file.etag)) discard("its hash is not the one that the hub announced");
   out.sync();
 }
 

@@ -11,6 +11,8 @@
 namespace rondo::hub {
 
 struct Revision {
+  /// As it was asked for.
+  std::string name;
   std::string commit;
   std::set<std::string> files;
 };
@@ -27,9 +29,9 @@ class RemoteModel {
  public:
   RemoteModel(std::string id, const Options& options, Log log);
 
-  Revision main_revision(int attempts);
+  Revision find_revision(const std::string& name, int attempts);
   RemoteFile describe(const std::string& commit, const std::string& name);
-  /// Continues from what `partial` holds, until it has the file's size and is on the disk.
+  /// Continues from what `partial` holds, until it has the file's size and hash, and is on the disk.
   void download(const RemoteFile& file, const std::filesystem::path& partial);
 
  private:

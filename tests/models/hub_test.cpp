@@ -79,7 +79,8 @@ class Hub : public testing::Test {
   }
 
   HttpReply answer(const HttpRequest& request) const {
-    if (request.path() == "/api/models/org/tiny/revision/main") {
+    const std::string listing = "/api/models/org/tiny/revision/";
+    if (request.path() == listing + branch || request.path() == listing + commit) {
       std::string list;
       for (const auto& file : files) list += R"({"rfilename": ")" + file.first + "\"},";
       list.pop_back();
@@ -133,6 +134,7 @@ class Hub : public testing::Test {
 
   test::TempDir folder;
   std::string commit = std::string(40, 'a');
+  std::string branch = "main";
   std::string weights;
   std::map<std::string, std::string> files;
   std::string warnings;
@@ -263,6 +265,76 @@ TEST_F(Hub, PublishesNoBlobOfTheWrongSize) {
     });
     EXPECT_MENTIONS(failure<Error>(), "bytes");
     EXPECT_FALSE(fs::exists(weights_blob()));
+  }
+}
+
+TEST_F(Hub, PublishesNoBlobWithTheWrongHash) {
+  files["model.safetensors"] = "abc";
+  // From sha256sum and `git hash-object`.
+  for (const std::string hash : {"ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad",
+                                 "f2ba8f84ab5c1bce84a7b441cb1959cfc7093b7f"}) {
+    const auto serve = [&](const char* body) {
+      spoil_weights([=](const HttpRequest&, HttpReply& reply) { reply = {200, "ETag: \"" + hash + "\"\r\n", body}; });
+    };
+    fs::remove_all(options.cache);
+    serve("abd");
+    EXPECT_MENTIONS(failure<Error>(), "hash");
+    EXPECT_FALSE(fs::exists(model_cache() / "blobs" / hash));
+    serve("abc");
+    put(model_cache() / "blobs" / (hash + ".incomplete"), "xyz");
+    EXPECT_EQ(read_file(resolve() / "model.safetensors"), "abc");
+  }
+}
+
+TEST_F(Hub, FetchesABranchOrACommit) {
+  branch = "refs%2Fpr%2F3";
+  const fs::path snapshot = resolve(HubFiles::text, "org/tiny@refs/pr/3");
+  EXPECT_EQ(read_file(model_cache() / "refs/refs/pr/3"), commit);
+  EXPECT_FALSE(fs::exists(model_cache() / "refs/main"));
+  EXPECT_EQ(resolve(HubFiles::all, "org/tiny@" + commit), snapshot);
+  server.take_requests();
+  EXPECT_EQ(resolve(HubFiles::all, "org/tiny@" + commit), snapshot);
+  EXPECT_TRUE(server.take_requests().empty());
+  EXPECT_MENTIONS(test::error_of([&] { resolve(HubFiles::all, "org/tiny@../x"); }), "neither");
+  for (const auto& [code, cause] : {std::pair("RevisionNotFound", "no such branch"), {"GatedRepo", "accept its terms"}}) {
+    server.set_handler([header = std::string(code)](const HttpRequest&) { return HttpReply{401, "X-Error-Code: " + header + "\r\n"}; });
+    EXPECT_MENTIONS(failure(), cause);
+  }
+  options.offline = true;
+  EXPECT_EQ(resolve(HubFiles::all, "org/tiny@refs/pr/3"), snapshot);
+}
+
+TEST_F(Hub, WaitsAsLongAsABusyHubAsks) {
+  struct Waiting {};
+  log.warning = [&](std::string_view message) {
+    warnings = message;
+    throw Waiting();
+  };
+  for (const char* header : {"Retry-After: 55\r\n", "RateLimit: \"api\";r=0;t=55\r\n"}) {
+    server.set_handler([header](const HttpRequest&) { return HttpReply{429, header}; });
+    EXPECT_THROW(resolve(), Waiting);
+    EXPECT_MENTIONS(warnings, "trying again in 55 s");
+  }
+}
+
+TEST_F(Hub, AFolderMayLinkOnlyToItselfAndToTheCache) {
+  const fs::path snapshot = resolve();
+  EXPECT_EQ(resolve_model(snapshot, HubFiles::all, log), snapshot);
+  const fs::path model = folder / "model";
+  put(model / "kept/config.json", "{}");
+  put(model / "model.safetensors.index.json", R"({"weight_map": {"a": "sub/a.bin"}})");
+  put(folder / "private/a.bin", "secret");
+  fs::create_symlink("kept/config.json", model / "config.json");
+  fs::create_symlink("../private", model / "notes");
+  for (const auto& [name, target] : {std::pair("vocab.json", "../private/a.bin"), {"sub", "../private"},
+                                     {"additional_chat_templates", "../private"}}) {
+    EXPECT_EQ(resolve_model(model, HubFiles::all, log), model);
+    fs::create_symlink(target, model / name);
+    EXPECT_MENTIONS(test::error_of([&] { resolve_model(model, HubFiles::all, log); }), "leads outside");
+    setenv("RONDO_TRUST_LINKS", "1", 1);
+    EXPECT_EQ(resolve_model(model, HubFiles::all, log), model);
+    unsetenv("RONDO_TRUST_LINKS");
+    fs::remove(model / name);
   }
 }
 

@@ -268,7 +268,7 @@ TEST(Saving, AddsAStopTokenOnce) {
   fs::remove(source.path() / "generation_config.json");
   LanguageModel model(source.path(), DType::fp32);
   model.initialize(0);
-  for (const std::int32_t id : {9, 5, 9}) model.add_stop_token(id);
+  for (const std::int32_t id : {9, 5, 9}) model.files().add_stop_token(id);
   const TempDir out;
   model.save(out.path(), {});
   EXPECT_EQ(read_json_object(out / "generation_config.json")["eos_token_id"], Json({5, 9}));

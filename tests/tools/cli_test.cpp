@@ -525,6 +525,18 @@ TEST_F(Cli, RefusesBadFlags) {
                                         {"--save-plan", scratch_ / "absent/plan.json"},
                                         {"--threads", "-2"},
                                         {"--data", data_},
+                                        {"--data", data_.string() + "*:0"},
+                                        {"--save-every", "-1"},
+                                        {"--save-minutes", "nan"},
+                                        {"--keep", "0"},
+                                        {"--keep-best"},
+                                        {"--eval-every", "2"},
+                                        {"--eval-fraction", "1"},
+                                        {"--eval-fraction", "0.1", "--eval-data", data_},
+                                        {"--allow-changes"},
+                                        {"--column", "text"},
+                                        {"--chat-template", scratch_ / "absent.jinja"},
+                                        {"--split-turns", "--train-on", "all"},
                                         {"--no-such-flag"}};
   for (const Arguments& flags : cases) expect_refusal(flags, {flags[0]});
   EXPECT_EQ(run_rondo({}).status, 2);

@@ -84,7 +84,7 @@ TEST_F(Planning, TellsTheRuntimeOfTheOptimizersState) {
       .from_scratch = true,
       .optimizer_options = {{"moments", "int8"}}};
   Job job(options.job, &options, {});
-  const Dataset data = job.read_data({.file = data_});
+  const Dataset data = read_job_data({.file = data_}, job.data_context());
   const Batch batch = job.plan({training_on(&data, options), {&data}}).surveys[1].largest.example();
   Scheduler& scheduler = scheduler_of(job.pipeline());
   const CallRequest evaluation{CallKind::inference, batch.inputs, batch.labels,

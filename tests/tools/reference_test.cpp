@@ -17,6 +17,7 @@
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tools/data/dataset.h"
 #include "rondo/tools/train/trainer.h"
+#include "rondo/tools/data/read_dataset.h"
 
 namespace {
 

@@ -20,7 +20,9 @@ struct TokenizeOptions {
 };
 
 // Each prints its result to standard output, and throws on failure.
-void run_train(TrainOptions options, bool json);
+/// Returns the exit status, which tells of a signal that stopped it.
+int run_train(TrainOptions options, bool json);
+void run_export(const ExportOptions& options, bool json);
 void run_eval(const JobOptions& options, bool json);
 void run_plan(const PlanOptions& options, bool json);
 void run_bench(BenchOptions options, bool json);

@@ -28,6 +28,7 @@ class Console {
 
   bool is_terminal_;
   bool has_progress_ = false;
+  bool has_shown_step_ = false;
   std::chrono::steady_clock::time_point last_shown_ = std::chrono::steady_clock::now();
 };
 

@@ -12,6 +12,8 @@
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/hardware.h"
 #include "rondo/tools/train/names.h"
+#include "rondo/tools/cli/parse.h"
+#include "rondo/tools/train/set_flag.h"
 
 namespace rondo::cli {
 namespace {
@@ -66,6 +68,26 @@ class Flags {
     return command_.add_flag(flag, target, help)->group(group_);
   }
 
+  template <class Options>
+  void shared(std::span<const SharedFlag<Options>> flags, Options& options) {
+    for (const SharedFlag<Options>& flag : flags) {
+      const std::string name = "--" + std::string(flag.name);
+      const auto set = [&flag, &options, name](const std::string& text) {
+        RONDO_CHECK(!text.empty(), "{} is empty", name);
+        flag.set(options, {name, text});
+      };
+      if (const std::string kind = flag.kind; kind.empty()) {
+        command_.add_flag_callback(name, [set] { set("true"); }, flag.help)->group(group_);
+      } else if (kind.find('=') == std::string::npos) {
+        add(name, kind, flag.help, set);
+      } else {
+        add(name, kind, flag.help, [](const std::string& /*text*/) {})
+            ->each(set)
+            ->multi_option_policy(CLI::MultiOptionPolicy::Join);
+      }
+    }
+  }
+
  private:
   CLI::App& command_;
   std::string group_;
@@ -73,18 +95,34 @@ class Flags {
 
 void add_model_flag(Flags& flags, JobOptions& job) {
   flags.path("--model", "DIR|HUB_ID", job.model, "A Hugging Face folder, or a hub id")->required();
+  flags.add("--config", "FILE", "YAML with any flags, which those given here override",
+            [](const std::string& /*file*/) {})  // `parse` has read it
+      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
 }
 
 // Returns --data.
 CLI::Option* add_data_flags(CLI::App& command, JobOptions& job) {
   Flags flags(command, "Model and data");
   add_model_flag(flags, job);
+  const auto set_data = [&job](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      RONDO_CHECK(!text.empty(), "--data is empty");
+      job.more_data.push_back(read_weighted_data("--data", text));
+    }
+    job.data = job.more_data.front().path;
+    job.data_weight = job.more_data.front().weight;
+    job.more_data.erase(job.more_data.begin());
+  };
   CLI::Option* data =
-      flags.path("--data", "FILE", job.data, "JSONL rows with messages, text or input_ids");
+      command.add_option_function<std::vector<std::string>>(
+              "--data", set_data, "JSON, CSV, Parquet or text: a file, folder or glob. May be repeated.")
+          ->type_name("PATH[:WEIGHT]")
+          ->group("Model and data");
   flags.choice("--train-on", kTrainOnNames, job.train_on,
                "Which tokens of a conversation are labels [assistant]");
   flags.number<std::int64_t>("--max-length", job.max_length,
-                             "Longer rows are cut [4096, or the model's limit]");
+                             "Longer rows are cut, and documents split [4096, or the model's limit]");
+  Flags(command, "Reading rows").shared(reading_flags(), job.read);
   return data;
 }
 
@@ -180,10 +218,13 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
   run.number<std::uint64_t>("--seed", options.seed,
                             "For the order of rows and for new weights [0]");
   run.toggle("--from-scratch", options.from_scratch, "Start from random weights");
-  run.path("--eval-data", "FILE", options.eval_data, "Rows to evaluate before and after training");
   run.choice("--save-dtype", kDTypeNames, options.save_dtype, "Of the saved model [the source's]");
   add_plan_flags(run, options);
   run.path("--save-plan", "FILE", options.save_plan, "Write the stages as JSON");
+
+  Flags saves(command, "Evaluations and checkpoints");
+  saves.path("--eval-data", "PATH", options.eval_data, "Rows to evaluate before, during and after training");
+  saves.shared(checkpoint_flags(), options);
 
   Flags update(command, "The update");
   add_update_flags(update, options);
@@ -211,8 +252,8 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
 // For the commands that take image models. `training` is null for an evaluation.
 void add_image_flags(CLI::App& command, JobOptions& job, TrainOptions* training) {
   command.get_option("--model")->description("A folder, a hub id, or a name such as resnet18");
-  command.get_option("--data")->type_name("PATH")->description(
-      "JSONL rows; or a folder of CIFAR files, IDX files or images by class");
+  command.get_option("--data")->description(
+      "JSON, CSV, Parquet or text, in a file, folder or glob; or images. May be repeated.");
   Flags flags(command, "Images");
   flags.number<int>("--image-size", job.image_size,
                     "The side that the model sees [its own, or the images' if less]");
@@ -284,6 +325,16 @@ void add_tokenize_flags(CLI::App& command, TokenizeOptions& options) {
   add_thread_flag(flags, options.job.runtime.threads);
 }
 
+void add_export_flags(CLI::App& command, ExportOptions& options) {
+  Flags flags(command, "Options");
+  flags.path("run", "DIR", options.run, "A run's folder, or a checkpoint's")->required();
+  flags.path("--out", "DIR", options.out, "The model's folder")->required();
+  flags.number<std::int64_t>("--step", options.step, "The checkpoint's [the newest]");
+  flags.toggle("--best", options.best, "Or the one with the lowest evaluation loss");
+  flags.choice("--save-dtype", kDTypeNames, options.save_dtype, "[as the run saves its model]");
+  flags.toggle("--overwrite", options.overwrite, "Replace the model that is in --out");
+}
+
 // Flags that commands share, where one has no use for them.
 void add_idle_seed_flag(CLI::App& command, std::uint64_t& seed) {
   Flags(command, "Options")
@@ -344,18 +395,16 @@ int run(int argc, char** argv) {
   add_tokenize_flags(tokenize, tokenizing);
   add_idle_seed_flag(tokenize, unused_seed);
 
-  for (CLI::App* command : {&train, &eval, &plan, &bench, &doctor})
+  ExportOptions exporting;
+  CLI::App& export_run = *app.add_subcommand("export", "Turn a checkpoint into a model folder");
+  export_run.footer("Example: rondo export run --step 1000 --out model");
+  add_export_flags(export_run, exporting);
+
+  for (CLI::App* command : {&train, &eval, &plan, &bench, &doctor, &export_run})
     command->add_flag("--json", json, "Print the result as one JSON object");
   tokenize.add_flag("--json", json, "No effect: rows are JSON already");
 
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ExtrasError&) {  // its own message lists them backwards
-    fail("'{}' is not expected here. See --help.", app.remaining(true).at(0));
-  } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() == 0) return app.exit(error);
-    fail("{}. See --help.", error.what());
-  }
+  if (const std::optional<int> status = parse(app, argc, argv)) return *status;
   for (const auto& [command, job] : {std::pair{&train, &training.job},
                                      {&eval, &evaluation},
                                      {&plan, &planning.train.job},
@@ -363,8 +412,9 @@ int run(int argc, char** argv) {
                                      {&tokenize, &tokenizing.job}}) {
     if (command->parsed()) settle_image_flags(*command, *job);
   }
-  if (train.parsed()) {
-    run_train(training, json);
+  if (train.parsed()) return run_train(training, json);
+  if (export_run.parsed()) {
+    run_export(exporting, json);
   } else if (eval.parsed()) {
     run_eval(evaluation, json);
   } else if (plan.parsed()) {

@@ -10,7 +10,8 @@
 #include "rondo/models/text/tokenizer.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
-#include "rondo/tools/train/forecast.h"
+#include "rondo/tools/train/job.h"
+#include "rondo/tools/data/read_dataset.h"
 
 namespace rondo::cli {
 namespace {
@@ -33,11 +34,11 @@ std::string show_labels(const Row& row, const Tokenizer& tokenizer) {
 
 // Tokenising needs only the tokenizer, so it also serves a model that Rondo cannot train.
 DataOptions data_options(const JobOptions& job, const fs::path& folder) {
-  RONDO_CHECK(job.max_length.value_or(2) >= 2, "--max-length must be at least 2");
   const TokenLimits limits = read_token_limits(folder);
-  return {folder, limits.vocab_size,
-          job.max_length.value_or(default_max_length(limits.max_positions)), job.train_on,
-          std::time(nullptr)};
+  DataOptions options{folder, limits.vocab_size,
+          job.max_length.value_or(default_max_length(limits.max_positions)), job.train_on, job.read};
+  if (!job.read.template_time) options.read.template_time = std::time(nullptr);
+  return options;
 }
 
 void tokenize_text(const TokenizeOptions& options, const fs::path& folder) {
@@ -55,6 +56,7 @@ void tokenize_text(const TokenizeOptions& options, const fs::path& folder) {
 void run_tokenize(const TokenizeOptions& options) {
   RONDO_CHECK(options.text || !options.text_file.empty() || !options.job.data.empty(),
               "give one of --data, --text and --text-file");
+  check_job_options(options.job);
   Console console;
   ThreadPool threads(options.job.runtime.threads);
   const ThreadPool::Scope scope(threads);
@@ -62,7 +64,7 @@ void run_tokenize(const TokenizeOptions& options) {
   if (options.job.data.empty()) return tokenize_text(options, folder);
 
   const Dataset data =
-      read_dataset(options.job.data, data_options(options.job, folder), console.log());
+      read_dataset(data_of(options.job), data_options(options.job, folder), console.log());
   std::optional<Tokenizer> tokenizer;
   if (options.show) tokenizer = Tokenizer::load(folder / "tokenizer.json");
   for (std::int64_t i = 0; i < data.size(); ++i) {

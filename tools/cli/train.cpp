@@ -5,6 +5,7 @@
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
 #include "rondo/tools/train/say.h"
+#include "rondo/tools/cli/signals.h"
 
 namespace rondo::cli {
 namespace {
@@ -42,19 +43,7 @@ Json json_of(const DeviceCheckup& device) {
   return object;
 }
 
-}  // namespace
-
-void run_train(TrainOptions options, bool json) {
-  std::signal(SIGPIPE, SIG_IGN);  // a run outlives whatever reads its log
-  Console console;
-  options.on_step = [&](const StepReport& report) { console.show_step(report); };
-  const TrainResult result = train(options, console.log());
-  if (!json) {
-    return print_result(fmt::format("trained {} on {}; the model is in {}\n",
-                                    count_of(result.steps, "step"),
-                                    count_of(result.tokens, result.images > 0 ? "image" : "token"),
-                                    printable(result.model.string())));
-  }
+Json json_of(const TrainResult& result) {
   Json object = {{"steps", result.steps},          {"skipped_steps", result.skipped_steps},
                  {"tokens", result.tokens},        {"loss", result.loss},
                  {"model", result.model.string()}, {"device_bytes", result.device_bytes}};
@@ -63,7 +52,44 @@ void run_train(TrainOptions options, bool json) {
   if (result.eval_loss) object["eval_loss"] = *result.eval_loss;
   if (result.initial_eval_accuracy) object["initial_eval_accuracy"] = *result.initial_eval_accuracy;
   if (result.eval_accuracy) object["eval_accuracy"] = *result.eval_accuracy;
-  print_json(object);
+  if (result.resumed_from > 0) object["resumed_from"] = result.resumed_from;
+  if (!result.checkpoint.empty()) object["checkpoint"] = result.checkpoint.string();
+  if (result.cancelled) object["stopped"] = true;
+  return object;
+}
+
+std::string to_string(const TrainResult& result) {
+  if (result.cancelled) {
+    return fmt::format("stopped after step {}; the model is in {}{}\n", result.steps, result.model.string(),
+                       result.checkpoint.empty() ? "" : ", and --resume goes on from " + result.checkpoint.string());
+  }
+  return fmt::format("trained {} on {}; the model is in {}\n", count_of(result.steps, "step"),
+                     count_of(result.tokens, result.images > 0 ? "image" : "token"), result.model.string());
+}
+
+}  // namespace
+
+int run_train(TrainOptions options, bool json) {
+  std::signal(SIGPIPE, SIG_IGN);  // a run outlives whatever reads its log
+  catch_stop_signals();
+  Console console;
+  options.on_step = [&](const StepReport& report) { console.show_step(report); };
+  options.job.should_stop = [] { return stop_signal() != 0; };
+  try {
+    const TrainResult result = train(options, console.log());
+    json ? print_json(json_of(result)) : print_result(printable(to_string(result)));
+    return result.cancelled ? status_for_signal(stop_signal()) : 0;
+  } catch (const Cancelled&) {
+    console.log().info("stopped before the first step, so there is nothing to save");
+    return status_for_signal(stop_signal());
+  }
+}
+
+void run_export(const ExportOptions& options, bool json) {
+  Console console;
+  const std::int64_t step = export_checkpoint(options, console.log());
+  if (json) return print_json({{"step", step}, {"model", options.out.string()}});
+  print_result(printable(fmt::format("the model of step {} is in {}\n", step, options.out.string())));
 }
 
 void run_eval(const JobOptions& options, bool json) {
@@ -102,6 +128,7 @@ void run_plan(const PlanOptions& options, bool json) {
                  {"async_pays", plan.async_pays}};
   if (plan.predicted_hours) object["predicted_hours"] = *plan.predicted_hours;
   if (plan.disk_bytes) object["disk_bytes"] = *plan.disk_bytes;
+  if (plan.checkpoint_bytes) object["checkpoint_bytes"] = *plan.checkpoint_bytes;
   print_json(object);
 }
 

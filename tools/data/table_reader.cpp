@@ -3,6 +3,7 @@
 #include "rondo/core/check.h"
 #include "rondo/tools/data/json_text.h"
 #include "rondo/tools/data/row_reader.h"
+#include "rondo/tools/train/say.h"
 
 // CSV as in RFC 4180, and as spreadsheets and scripts depart from it. Only a header that names a
 // shape's fields is taken as one, and that settles the separator and any title above it.
@@ -193,9 +194,9 @@ class TableReader final : public RowReader {
       fits = !shapes_of(fields_of({names.begin(), names.begin() + common}, columns_)).empty();
     if (fits) return {};
     return fmt::format(
-        "the row has {} cells, and the header has {}. A cell with a line break or {} in it must be "
+        "the row has {}, and the header has {}. A cell with a line break or {} in it must be "
         "in double quotes.",
-        cells.size(), names.size(),
+        count_of(std::ssize(cells), "cell"), names.size(),
         header_.separator == '\t' ? "a tab" : fmt::format("'{}'", header_.separator));
   }
 

@@ -129,7 +129,7 @@ ImageBatch Batches::blank(std::int64_t images) const {
 ImageBatch Batches::make(std::int64_t number) {
   const std::int64_t epoch = number / per_epoch_;
   const std::int64_t index = number % per_epoch_;
-  if (index == 0) {
+  if (index == 0 || order_.empty()) {
     order_ = epoch_order(set_.size(),
                          options_.shuffle ? std::optional(options_.seed) : std::nullopt, epoch);
   }

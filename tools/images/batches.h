@@ -64,6 +64,8 @@ class Batches {
 
   /// The batch after it is then made in the background. Throws InputError for an unreadable image.
   ImageBatch next();
+  /// Before the first `next`.
+  void skip(std::int64_t batches) { started_ = batches; }
 
  private:
   std::int64_t size_of_batch(std::int64_t index) const;

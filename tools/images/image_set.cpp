@@ -8,6 +8,9 @@
 #include "rondo/core/check.h"
 #include "rondo/tools/images/readers.h"
 #include "rondo/tools/train/say.h"
+#include "rondo/core/checksum.h"
+#include "rondo/tools/data/data_files.h"
+#include "rondo/tools/data/dataset.h"
 
 namespace rondo::images {
 namespace {
@@ -204,7 +207,39 @@ std::vector<std::string> numbered_classes(std::int64_t count) {
 
 bool looks_like_images(const fs::path& path) {
   std::error_code error;
-  return fs::is_directory(path, error) || is_cifar(path) || is_idx(path, "images");
+  if (fs::is_directory(path, error)) return !holds_rows(path);
+  return is_cifar(path) || is_idx(path, "images");
+}
+
+ImageSet hold_out(ImageSet& set, double share) {
+  const std::vector<bool> is_held = choose_held_out(set.size(), share);
+  const auto side = [&](bool wanted) {
+    ImageSet part = set;
+    part.labels.clear();
+    const auto chosen = std::make_shared<std::vector<std::int64_t>>();
+    for (std::int64_t i = 0; i < set.size(); ++i) {
+      if (is_held[i] != wanted) continue;
+      chosen->push_back(i);
+      part.labels.push_back(set.labels[i]);
+    }
+    part.read = [read = set.read, chosen](std::int64_t index) { return read((*chosen)[index]); };
+    return part;
+  };
+  ImageSet held = side(true);
+  set = side(false);
+  return held;
+}
+
+std::string checksum_of(const ImageSet& set) {
+  constexpr std::int64_t kSampledFiles = 64;
+  Checksum checksum;
+  checksum.add(set.labels.data(), set.labels.size() * sizeof set.labels[0]);
+  const std::int64_t stride = set.format == Format::folders ? 1 + set.size() / kSampledFiles : 1;
+  for (std::int64_t i = 0; i < set.size(); i += stride) {
+    const Image image = set.read(i);
+    checksum.add(image.pixels.data(), image.pixels.size());
+  }
+  return checksum.hex();
 }
 
 ImageSet read_images(const fs::path& path, DataSplit split, const Log& log,

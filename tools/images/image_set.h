@@ -42,6 +42,12 @@ bool looks_like_images(const std::filesystem::path& path);
 ImageSet read_images(const std::filesystem::path& path, DataSplit split, const Log& log,
                      const std::function<void()>& check_stop = {});
 
+/// Moves that share of the images to the result.
+ImageSet hold_out(ImageSet& set, double share);
+
+/// Of the labels, and of the pixels: all that are in memory, and of files a sample.
+std::string checksum_of(const ImageSet& set);
+
 /// "0" to "count - 1".
 std::vector<std::string> numbered_classes(std::int64_t count);
 

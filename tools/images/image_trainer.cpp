@@ -16,6 +16,8 @@
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
 #include "rondo/tools/train/say.h"
+#include "rondo/tools/train/resume.h"
+#include "rondo/tools/train/run_settings.h"
 
 namespace rondo::images {
 namespace {
@@ -47,6 +49,12 @@ void check_image_options(const JobOptions& job) {
   refuse(job.train_on != JobOptions().train_on, "--train-on", "Leave it out");
   refuse(!job.map_weights.empty(), "--map-weights", "Leave it out");
   refuse(!job.rows.empty(), "--data as rows in memory", "Give a path");
+  refuse(!job.more_data.empty() || job.data_weight != 1, "--data with a weight, or repeated,", "Give one folder");
+  const ReadOptions& read = job.read;
+  refuse(read.skip_bad_rows || read.split_turns || !read.columns.empty() || !read.encoding.empty() ||
+             !read.chat_template.empty() || !read.template_args.empty() ||
+             read.data_format != DataFormat::automatic || read.document != Document::paragraph,
+         "a flag for reading rows, such as --column or --skip-bad-rows,", "Leave it out");
   RONDO_CHECK(job.image_size.value_or(1) >= 1 && job.image_size.value_or(1) <= kLargestImageSide,
               "--image-size must be from 1 to {}", kLargestImageSide);
   check_exists("--data", job.data);
@@ -171,7 +179,7 @@ class ImageJob {
   }
 
   Trainee trainee(Batches& batches) {
-    return {*pipeline_, model_->net.parameters(), dtype(), stop_,
+    return {*pipeline_, model_->net.named_parameters(), dtype(), stop_,
             [this, &batches](StepReport& report) {
               ImageBatch batch;
               try {
@@ -181,7 +189,8 @@ class ImageJob {
               }
               report.tokens = report.images = batch.images;
               return pipeline_->forward_backward(batch.inputs, batch.labels, loss_);
-            }};
+            },
+            [&batches](std::int64_t count) { batches.skip(count); }, model_->net.named_buffers()};
   }
 
   EvalResult evaluate(const ImageSet& set) {
@@ -202,6 +211,15 @@ class ImageJob {
     workers_.warn_once();
     const auto count = static_cast<double>(set.size());
     return {.loss = score.loss / count, .images = set.size(), .accuracy = score.right / count};
+  }
+
+  // Without the head, which may be new and random.
+  std::string checksum_of_body() {
+    std::vector<Parameter> body;
+    for (const auto& [name, parameter] : model_->net.named_parameters()) {
+      if (!name.starts_with("fc.")) body.push_back(parameter);
+    }
+    return checksum_of_weights(*pipeline_, body);
   }
 
   const Classifier& model() const { return *model_; }
@@ -298,8 +316,10 @@ bool is_image_job(const JobOptions& options) {
 }
 
 TrainResult train(const TrainOptions& given, const Log& log) {
-  const TrainOptions options = settle(given);
-  RunFolder::prepare(options);
+  const TrainOptions settled = settle(given);
+  RONDO_CHECK(!given.out.empty(), "--out is missing");
+  RunFolder folder(settled, log);
+  const TrainOptions options = with_stored_defaults(settled, folder.record());
   ImageJob job(options.job, &options, log);
   ImageSet data = job.read(options.job.data, DataSplit::train);
   RONDO_CHECK(data.classes.size() >= 2 && data.size() >= 2,
@@ -309,6 +329,11 @@ TrainResult train(const TrainOptions& given, const Log& log) {
               count_of(std::ssize(data.classes), "class", "es"));
   std::optional<ImageSet> test;
   if (!options.eval_data.empty()) test = job.read(options.eval_data, DataSplit::test);
+  if (options.eval_fraction > 0) {
+    test = hold_out(data, options.eval_fraction);
+    RONDO_CHECK(data.size() >= 2, "--eval-fraction leaves one image to train on. Lower it.");
+    say(log.info, "{} of them are held out", with_commas(test->size()));
+  }
   if (!test && data.has_both_splits)
     say(log.info, "to evaluate on the test split, add --eval-data {}", options.job.data.string());
   job.load(data);
@@ -336,10 +361,17 @@ TrainResult train(const TrainOptions& given, const Log& log) {
   run.settings["augment"] = name_in(kAugmentNames, augment);
   run.settings["micro_batches"] = micro_batches;
   if (test) run.evaluate = [&] { return job.evaluate(*test); };
-  run.save = [&](const fs::path& folder) {
-    model.save(folder, options.save_dtype.value_or(DType::fp32));
+  const std::size_t parameters = run.trainee.parameters.size();
+  run.identity = {{"model", {{"parameter tensors", parameters}, {"classes", model.net.config().num_classes}}},
+                  {"data", {{"images", data.size()}, {"checksum", checksum_of(data)}}}};
+  run.load = [&] { return options.from_scratch ? "" : job.checksum_of_body(); };
+  const DType save_dtype = options.save_dtype.value_or(DType::fp32);
+  run.save = [&](const fs::path& to) { model.save(to, save_dtype); };
+  run.write_model_files = [&](const fs::path& to) {
+    write_model_card(to, model.net.config(), model.classes, model.preprocessing);
   };
-  return conduct(run, options, log);
+  run.saved_dtypes = [&] { return std::vector(parameters, save_dtype); };
+  return conduct(std::move(run), folder, options, log);
 }
 
 EvalResult evaluate(const JobOptions& options, const Log& log) {

@@ -74,7 +74,7 @@ ModelCard read_model_card(const fs::path& folder) {
   if (settings.find("model_type") != nullptr) {
     settings.refuse("model_type",
                     "this is a model of transformers. Images need a ResNet under timm's or "
-                    "torchvision's names, and a language model needs a JSONL file as its --data.");
+                    "torchvision's names, and a language model needs files of rows as its --data.");
   }
   if (settings.count(kVersionKey, kFormatVersion) > kFormatVersion)
     settings.refuse(kVersionKey, "a newer Rondo wrote this model. Upgrade to read it.");

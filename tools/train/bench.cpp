@@ -102,9 +102,11 @@ BenchResult bench(const BenchOptions& options, const Log& log) {
       replanned_step = report.step + 1;
   };
   const Steps steps{{kLr, Decay::constant, 0, *run.steps}, *run.steps, record};
-  TrainResult trained;
-  if (!run_steps(trainee_of(job, workload.order(rows)), run, steps, log, trained))
-    fail<Error>("stopped at step {}: the gradients are not finite", trained.steps);
+  const Trainee trainee = trainee_of(job, workload.order(rows));
+  AnyOptimizer optimizer = make_optimizer(trainee, run);
+  Progress progress;
+  if (!run_steps(trainee, optimizer, run, steps, log, progress))
+    fail<Error>("stopped at step {}: the gradients are not finite", progress.result.steps);
   job.pipeline().synchronize();
   if (replanned_step > 0) {
     say(log.warning, "the plan changed at step {}. To leave that out, use --warmup {}.",

@@ -17,6 +17,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr double kLargestWeight = 1000;
+
+void check_saves_and_evaluations(const TrainOptions& options) {
+  RONDO_CHECK(options.eval_fraction >= 0 && options.eval_fraction < 1,
+              "--eval-fraction must be at least 0 and below 1, such as 0.05");
+  RONDO_CHECK(options.eval_fraction == 0 || eval_data_of(options).empty(),
+              "give --eval-data or --eval-fraction, not both");
+  RONDO_CHECK(options.eval_every.value_or(0) >= 0, "--eval-every must be 0 or more");
+  RONDO_CHECK(has_eval_data(options) || (options.eval_every.value_or(0) == 0 && !options.keep_best),
+              "{} needs --eval-data or --eval-fraction", options.keep_best ? "--keep-best" : "--eval-every");
+  RONDO_CHECK(options.save_every >= 0, "--save-every must be 0 or more");
+  RONDO_CHECK(options.save_minutes >= 0 && std::isfinite(options.save_minutes), "--save-minutes must be 0 or more");
+  RONDO_CHECK(options.keep.value_or(1) >= 1 && options.keep.value_or(1) <= INT32_MAX, "--keep must be at least 1");
+  RONDO_CHECK(options.resume || !options.allow_changes, "--allow-changes needs --resume");
+}
+
 void check_save_plan(const TrainOptions& options) {
   const fs::path& file = options.save_plan;
   std::error_code error;
@@ -41,6 +57,7 @@ void check_save_plan(const TrainOptions& options) {
 // Until the data has been read.
 Scenario scenario_of(const JobOptions& options, const TrainOptions* training) {
   Scenario scenario{options, this_machine(options.runtime, options.dtype)};
+  if (!options.read.template_time) scenario.job.read.template_time = std::time(nullptr);
   scenario.workloads = {{nullptr, training != nullptr}};
   if (training == nullptr) return scenario;
   scenario.update = training->update;
@@ -59,8 +76,22 @@ void check_exists(const char* flag, const fs::path& file) {
 }
 
 void check_exists(const DataSource& source) {
-  if (source.rows.empty()) return check_exists(source.flag, source.file);
-  RONDO_CHECK(source.file.empty(), "give {} as a file or as rows in memory, not both", source.flag);
+  const char* flag = source.flag.c_str();
+  RONDO_CHECK(source.rows.empty() || source.file.empty(),
+              "give {} as a file or as rows in memory, not both", flag);
+  std::vector<WeightedData> parts = {{source.file, source.weight}};
+  parts.insert(parts.end(), source.more.begin(), source.more.end());
+  for (auto part = parts.begin(); part != parts.end(); ++part) {
+    RONDO_CHECK(part->weight > 0 && part->weight <= kLargestWeight,
+                "{} {} has the weight {}. It is how often an epoch passes over the data, so it must "
+                "be above 0, and at most {}.",
+                flag, part->path.string(), part->weight, kLargestWeight);
+    if (part == parts.begin() && !source.rows.empty()) continue;
+    if (!is_glob(part->path)) check_exists(flag, part->path);
+    RONDO_CHECK(std::ranges::count(parts, part->path, &WeightedData::path) == 1,
+                "{0} {1} is given twice. To train on it twice an epoch, give {0} {1}:2.", flag,
+                part->path.string());
+  }
 }
 
 void check_job_options(const JobOptions& options) {
@@ -76,6 +107,7 @@ void check_job_options(const JobOptions& options) {
       !options.runtime.fp16_accumulation || options.dtype == DType::fp16,
       "--fp16-accumulation needs --dtype fp16: cards sum no other dtype's products in fp16");
   if (!options.data.empty()) check_exists(data_of(options));
+  if (!options.read.chat_template.empty()) check_exists("--chat-template", options.read.chat_template);
 }
 
 void check_train_options(const TrainOptions& options) {
@@ -97,6 +129,7 @@ void check_train_options(const TrainOptions& options) {
   RONDO_CHECK(is_compute_dtype(options.save_dtype.value_or(DType::fp32)),
               "--save-dtype must be bf16, fp16 or fp32");
   choose_optimizer(options);
+  check_saves_and_evaluations(options);
   check_job_options(options.job);
   if (!options.eval_data.empty()) check_exists(eval_data_of(options));
   if (!options.plan.empty()) check_exists("--plan", options.plan);
@@ -129,34 +162,6 @@ Workload training_on(const Dataset* data, const TrainOptions& options) {
           options.epochs.value_or(1)};
 }
 
-Dataset read_job_data(const DataSource& source, const fs::path& model_folder,
-                      const DecoderConfig& config, const JobOptions& options, std::time_t now,
-                      const Log& log, Stop& stop) {
-  ThreadPool threads(options.runtime.threads);
-  const ThreadPool::Scope scope(threads);
-  const std::int64_t max_length =
-      options.max_length.value_or(default_max_length(config.max_positions));
-  Dataset data = read_dataset(source,
-                              {model_folder, config.vocab_size, max_length, options.train_on, now,
-                               [&] { stop.throw_if_wanted(); }},
-                              log);
-  const DataSummary& summary = data.summary();
-  RONDO_CHECK(summary.label_tokens > 0 || summary.rows_cut == 0,
-              "{}: no label tokens are left after rows are cut to --max-length {}. Raise it.",
-              source.name(), max_length);
-  RONDO_CHECK(summary.label_tokens > 0,
-              "{}: there are no label tokens. Conversations need an assistant turn, and token rows "
-              "a label other than -100 after the first.",
-              source.name());
-  say(log.info, "data: {}, {} rows, {} tokens, of which {} are labels", source.name(),
-      with_commas(summary.rows), with_commas(summary.tokens), with_commas(summary.label_tokens));
-  if (summary.longest > config.max_positions) {
-    say(log.warning, "{} has a row of {} tokens, and the model was made for {}", source.name(),
-        summary.longest, config.max_positions);
-  }
-  return data;
-}
-
 Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
          std::shared_ptr<LanguageModel> loaded)
     : from_scratch_(training != nullptr && training->from_scratch),
@@ -179,8 +184,10 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
 }
 
 fs::path Job::fetch(HubFiles files) {
-  return stop_.while_downloading(
-      log_, [&](const Log& log) { return resolve_model(scenario_.job.model, files, log); });
+  std::string model = scenario_.job.model;
+  // The weights must be of the config's commit, though the branch may have moved since.
+  if (files == HubFiles::all && commit()) model = model.substr(0, model.find('@')) + '@' + *commit();
+  return stop_.while_downloading(log_, [&](const Log& log) { return resolve_model(model, files, log); });
 }
 
 // A forecast adds the weights to what the program holds, which must not have them too.
@@ -222,8 +229,11 @@ void Job::refuse(const Forecast& forecast) {
   throw InputError(message);
 }
 
-Dataset Job::read_data(const DataSource& source) {
-  return read_job_data(source, folder_, model_->config(), scenario_.job, started_, log_, stop_);
+DataContext Job::data_context() { return {folder_, model_->config(), scenario_.job, log_, stop_}; }
+
+std::optional<std::string> Job::commit() const {
+  if (is_loaded_ || folder_ == scenario_.job.model) return std::nullopt;
+  return folder_.filename();
 }
 
 Forecast Job::plan(std::vector<Workload> workloads) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <ctime>
 #include <optional>
 
 #include "rondo/models/hub/hub.h"
@@ -9,6 +8,7 @@
 #include "rondo/tools/train/forecast.h"
 #include "rondo/tools/train/stop.h"
 #include "rondo/tools/train/trainer.h"
+#include "rondo/tools/train/job_data.h"
 
 namespace rondo {
 
@@ -17,10 +17,6 @@ namespace rondo {
 
 /// Opening is left to the reader, since the file may be a pipe.
 void check_exists(const char* flag, const std::filesystem::path& file);
-inline DataSource data_of(const JobOptions& job) { return {"--data", job.data, job.rows}; }
-inline DataSource eval_data_of(const TrainOptions& options) {
-  return {"--eval-data", options.eval_data, options.eval_rows};
-}
 /// It must be one of the two, and no more.
 void check_exists(const DataSource& source);
 void check_job_options(const JobOptions& options);
@@ -32,11 +28,6 @@ PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Pla
 /// The most that any of its devices has held.
 std::size_t device_peak(Pipeline& pipeline);
 Workload training_on(const Dataset* data, const TrainOptions& options);
-/// Throws if the data has no label token.
-Dataset read_job_data(const DataSource& source, const std::filesystem::path& model_folder,
-                      const DecoderConfig& config, const JobOptions& options, std::time_t now,
-                      const Log& log, Stop& stop);
-
 /// A model on its devices, for training or evaluation. The steps are taken in the order declared:
 /// the quick checks come first, and the weights, which may be a long download, last.
 class Job {
@@ -46,7 +37,7 @@ class Job {
   Job(const JobOptions& options, const TrainOptions* training, Log log,
       std::shared_ptr<LanguageModel> loaded = nullptr);
 
-  Dataset read_data(const DataSource& source);
+  DataContext data_context();
   /// Settles the split, and plans for the largest micro-batch of each workload, so that none can
   /// fail to fit later. Throws, saying what would fit, if the run does not.
   Forecast plan(std::vector<Workload> workloads);
@@ -58,12 +49,15 @@ class Job {
   LanguageModel& model() { return *model_; }
   Stop& stop() { return stop_; }
   Pipeline& pipeline() { return pipeline_; }
+  /// With the defaults that depend on the day filled in.
+  const JobOptions& options() const { return scenario_.job; }
   const Split& split() const { return split_; }
   /// For training's calls.
   const RunOptions& run_options() const { return run_options_; }
   DType dtype() const { return scenario_.dtype(); }
   std::int64_t max_length() const { return forecaster_.max_length(scenario_.job); }
-  std::time_t started() const { return started_; }
+  /// Where the model came from the hub.
+  std::optional<std::string> commit() const;
 
  private:
   std::filesystem::path fetch(HubFiles files);
@@ -75,7 +69,6 @@ class Job {
   bool is_loaded_;
   Log log_;
   Stop stop_;
-  std::time_t started_ = std::time(nullptr);
   Scenario scenario_;
   std::filesystem::path folder_;
   std::shared_ptr<LanguageModel> model_;

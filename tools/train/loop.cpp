@@ -14,48 +14,46 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostSkippedInARow = 5;
 
-AnyOptimizer make_optimizer(const std::vector<Parameter>& parameters, AnyOptions options) {
-  std::vector<AnyGroup> groups(2, {{}, options});
-  if (double* decay = find_number(groups[1].options, "weight_decay")) *decay = 0;
-  for (const Parameter& parameter : parameters) {
-    groups[parameter.shape().size() >= 2 ? 0 : 1].parameters.push_back(parameter);
-  }
-  return {std::move(groups), *find_number(options, "lr")};
-}
-
 class Loop {
  public:
-  Loop(const TrainOptions& options, const Log& log, const Trainee& trainee, const Steps& steps)
+  Loop(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options, const Steps& steps,
+       const Log& log, Progress& progress)
       : options_(options),
         log_(log),
         trainee_(trainee),
+        steps_(steps),
         schedule_(steps.schedule),
-        record_(steps.record),
-        optimizer_(make_optimizer(trainee.parameters, choose_optimizer(options))),
+        optimizer_(optimizer),
+        progress_(progress),
+        first_step_(progress.result.steps + 1),
         timed_step_(steps.timed_step) {}
 
-  bool run(TrainResult& result) {
-    Queued current = queue(1);
+  bool run() {
+    // Whoever resumes a run that diverged wants another try.
+    if (has_diverged()) progress_.failed = progress_.failed_in_a_row = 0;
+    std::optional<Queued> current;
     bool is_stopping = false;
-    while (true) {
-      const std::int64_t step = current.report.step;
+    for (std::int64_t step = first_step_; step <= schedule_.total_steps; ++step) {
+      if (is_stopping && !current) return true;
+      if (!current) current = queue(step);
       const bool may_be_last = step == schedule_.total_steps || is_stopping ||
-                               failed_in_a_row_ + 1 == kMostSkippedInARow;
+                               progress_.failed_in_a_row + 1 == kMostSkippedInARow;
       std::optional<Queued> next;
       try {
-        if (!may_be_last && !is_timed(step) && !is_timed(step + 1)) next = queue(step + 1);
+        if (!may_be_last && !is_timed(step) && !is_timed(step + 1) &&
+            (!steps_.may_queue_next || steps_.may_queue_next(step))) {
+          next = queue(step + 1);
+        }
       } catch (const UnreadableBatch&) {
-        finish(current, result);
+        finish(*current, /*is_alone=*/true);
         throw;
       }
-      finish(current, result);
-      if (options_.timings) gather_timings(current.report);
-      if (failed_in_a_row_ == kMostSkippedInARow) return false;
-      if (step == schedule_.total_steps) return 2 * failed_ < step;
-      is_stopping = trainee_.stop.is_wanted();
-      if (is_stopping && !next) return true;
-      current = next ? std::move(*next) : queue(step + 1);
+      finish(*current, /*is_alone=*/!next);
+      if (has_diverged()) return false;
+      is_stopping = step < schedule_.total_steps && trainee_.stop.is_wanted();
+      current = std::move(next);
     }
+    return 2 * progress_.failed < schedule_.total_steps;
   }
 
  private:
@@ -65,6 +63,8 @@ class Loop {
     Future<StepResult> update;
   };
 
+  bool has_diverged() const { return progress_.failed_in_a_row >= kMostSkippedInARow; }
+
   Queued queue(std::int64_t step) {
     optimizer_.set_lr(schedule_.at(step - 1));
     Queued queued{{.step = step, .total_steps = schedule_.total_steps, .lr = optimizer_.lr()}};
@@ -73,7 +73,8 @@ class Loop {
     return queued;
   }
 
-  void finish(Queued& queued, TrainResult& result) {
+  void finish(Queued& queued, bool is_alone) {
+    TrainResult& result = progress_.result;
     StepReport& report = queued.report;
     report.loss = queued.loss.get();
     report.grad_norm = queued.update.get().grad_norm;
@@ -82,7 +83,7 @@ class Loop {
     const std::chrono::duration<double> seconds = now - std::exchange(last_finished_, now);
     const std::chrono::duration<double> elapsed = now - started_;
     report.tokens_per_second = static_cast<double>(report.tokens) / seconds.count();
-    report.seconds_left = elapsed.count() / static_cast<double>(report.step) *
+    report.seconds_left = elapsed.count() / static_cast<double>(report.step - first_step_ + 1) *
                           static_cast<double>(report.total_steps - report.step);
 
     result.steps = report.step;
@@ -94,13 +95,19 @@ class Loop {
     // While its scale can still be lowered, an overflow is how the loss scaler finds its level.
     const bool is_routine = std::isfinite(report.loss) && report.loss_scale.value_or(1) > 1;
     const bool has_failed = report.skipped && !is_routine;
-    failed_ += has_failed ? 1 : 0;
-    if (has_failed || !report.skipped) failed_in_a_row_ = has_failed ? failed_in_a_row_ + 1 : 0;
-    record_(report);
+    progress_.failed += has_failed ? 1 : 0;
+    if (has_failed || !report.skipped)
+      progress_.failed_in_a_row = has_failed ? progress_.failed_in_a_row + 1 : 0;
+    progress_.eval_loss.reset();
+    steps_.record(report);
     if (has_failed)
       say(log_.warning, "step {} has a loss or gradient that is not finite, and was not applied",
           report.step);
     if (options_.on_step) options_.on_step(report);
+    if (options_.timings) gather_timings(report);
+    if (!steps_.on_end || has_diverged()) return;
+    steps_.on_end(is_alone);
+    if (is_alone) last_finished_ = Clock::now();  // an evaluation is no part of the next step
   }
 
   // Nothing is queued beside that step, so that its timings are its own.
@@ -122,31 +129,42 @@ class Loop {
   const TrainOptions& options_;
   const Log& log_;
   const Trainee& trainee_;
+  const Steps& steps_;
   const LrSchedule& schedule_;
-  const std::function<void(const StepReport&)>& record_;
-  AnyOptimizer optimizer_;
+  Optimizer& optimizer_;
+  Progress& progress_;
+  std::int64_t first_step_;
   std::int64_t timed_step_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_finished_ = started_;
-  std::int64_t failed_ = 0;
-  int failed_in_a_row_ = 0;
 };
 
 }  // namespace
 
 Trainee trainee_of(Job& job, BatchOrder order) {
-  return {job.pipeline(), job.model().decoder().parameters(), job.dtype(), job.stop(),
-          [&job, order = std::move(order)](StepReport& report) mutable {
-            const Batch batch = pack(order.next(), job.split());
+  const auto batches = std::make_shared<BatchOrder>(std::move(order));
+  return {job.pipeline(), job.model().decoder().named_parameters(), job.dtype(), job.stop(),
+          [&job, batches](StepReport& report) {
+            const Batch batch = pack(batches->next(), job.split());
             report.tokens = batch.tokens;
             return job.pipeline().forward_backward(batch.inputs, batch.labels,
                                                    job.model().decoder().loss(), job.run_options());
-          }};
+          },
+          [batches](std::int64_t count) { batches->skip(count); }};
 }
 
-bool run_steps(const Trainee& trainee, const TrainOptions& options, const Steps& steps,
-               const Log& log, TrainResult& result) {
-  return Loop(options, log, trainee, steps).run(result);
+AnyOptimizer make_optimizer(const Trainee& trainee, const TrainOptions& options) {
+  AnyOptions chosen = choose_optimizer(options);
+  std::vector<AnyGroup> groups(2, {{}, chosen});
+  if (double* decay = find_number(groups[1].options, "weight_decay")) *decay = 0;
+  for (const auto& [name, parameter] : trainee.parameters)
+    groups[parameter.shape().size() >= 2 ? 0 : 1].parameters.push_back(parameter);
+  return {std::move(groups), *find_number(chosen, "lr")};
+}
+
+bool run_steps(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options,
+               const Steps& steps, const Log& log, Progress& progress) {
+  return Loop(trainee, optimizer, options, steps, log, progress).run();
 }
 
 }  // namespace rondo

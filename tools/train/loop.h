@@ -1,6 +1,8 @@
 #pragma once
 
 #include "rondo/tools/train/job.h"
+#include "rondo/optim/engine.h"
+#include "rondo/tools/train/checkpoint.h"
 
 namespace rondo {
 
@@ -13,15 +15,19 @@ class UnreadableBatch : public InputError {
 /// What the loop needs of a model and its data.
 struct Trainee {
   Pipeline& pipeline;
-  std::vector<Parameter> parameters;
+  std::vector<NamedParameter> parameters;
   DType dtype;
   Stop& stop;
   /// Queues the next batch's forward_backward, and notes its size. If it throws UnreadableBatch,
   /// the loop finishes the step before, and then passes that on.
   std::function<Future<double>(StepReport&)> queue_batch;
+  /// Before any is queued: passes over that many batches.
+  std::function<void(std::int64_t)> skip_batches;
+  std::vector<NamedBuffer> buffers = {};
 };
 
 Trainee trainee_of(Job& job, BatchOrder order);
+AnyOptimizer make_optimizer(const Trainee& trainee, const TrainOptions& options);
 
 struct Steps {
   LrSchedule schedule;
@@ -29,12 +35,18 @@ struct Steps {
   std::int64_t timed_step = 0;
   /// Called once a step's update has ended. Its rate covers the time since the last one ended.
   std::function<void(const StepReport&)> record;
+  /// Called with the last step queued, before the next is. If it says no, that waits until this
+  /// one has ended.
+  std::function<bool(std::int64_t step)> may_queue_next = {};
+  /// Called last for each step. `is_alone` says that no other is queued.
+  std::function<void(bool is_alone)> on_end = {};
 };
 
 /// The loop of `train` and `bench`. Each step is queued before the one before it is waited for, so
 /// that the devices never wait for the data or the log. Returns false if the run has diverged:
 /// several steps in a row failed, or most of them did. A stop lets the queued step end first.
-bool run_steps(const Trainee& trainee, const TrainOptions& options, const Steps& steps,
-               const Log& log, TrainResult& result);
+/// It takes the steps after `progress`, and keeps that up to date.
+bool run_steps(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options,
+               const Steps& steps, const Log& log, Progress& progress);
 
 }  // namespace rondo

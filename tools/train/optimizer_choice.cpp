@@ -3,6 +3,8 @@
 #include <cctype>
 
 #include "rondo/core/check.h"
+#include "rondo/optim/rules.h"
+#include "rondo/core/numeric.h"
 
 namespace rondo {
 namespace {
@@ -89,6 +91,12 @@ std::vector<Field> other_options_of(AnyOptions& optimizer) {
     return field.name == "lr" || field.name == "weight_decay";
   });
   return others;
+}
+
+std::uint64_t checkpoint_bytes(const Shape& shape, DType dtype, const AnyOptions& optimizer,
+                               UpdateMode update) {
+  const std::size_t previous = update == UpdateMode::async ? size_of(dtype) : 0;
+  return numel(shape) * (sizeof(float) + previous) + state_bytes(optimizer, shape);
 }
 
 }  // namespace rondo

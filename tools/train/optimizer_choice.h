@@ -15,4 +15,8 @@ double weight_decay_of(AnyOptions optimizer);
 /// All but the rate and the weight decay. They point into `optimizer`.
 std::vector<Field> other_options_of(AnyOptions& optimizer);
 
+/// What a parameter of that shape adds to a checkpoint.
+std::uint64_t checkpoint_bytes(const Shape& shape, DType dtype, const AnyOptions& optimizer,
+                               UpdateMode update);
+
 }  // namespace rondo

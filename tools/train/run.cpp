@@ -3,157 +3,234 @@
 #include <cmath>
 
 #include "rondo/core/check.h"
-#include "rondo/tools/train/names.h"
+#include "rondo/core/numeric.h"
 #include "rondo/tools/train/optimizer_choice.h"
-#include "rondo/tools/train/run_folder.h"
+#include "rondo/tools/train/resume.h"
+#include "rondo/tools/train/run_settings.h"
+#include "rondo/tools/train/saver.h"
 #include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
 
-constexpr std::int64_t kWarmupPercent = 3;
 // By then the runtime has measured the layers, and settled on a plan.
 constexpr std::int64_t kTimedStep = 10;
 
-void warn_of_slips(const LrSchedule& schedule, const AnyOptions& optimizer, const Log& log) {
-  if (schedule.warmup_steps >= schedule.total_steps) {
-    say(log.warning, "--warmup-steps {} lasts the whole run of {} steps, so --lr is never reached",
-        schedule.warmup_steps, schedule.total_steps);
+DiskNeeds disk_needs(const Run& run, const TrainOptions& options) {
+  const AnyOptions optimizer = choose_optimizer(options);
+  const std::vector<DType> dtypes = run.saved_dtypes();
+  DiskNeeds needs;
+  for (std::size_t i = 0; i < dtypes.size(); ++i) {
+    const Shape& shape = run.trainee.parameters[i].parameter.shape();
+    needs.model += numel(shape) * size_of(dtypes[i]);
+    needs.checkpoint += checkpoint_bytes(shape, run.trainee.dtype, optimizer, options.update);
   }
-  if (schedule.lr >= 1 && !std::holds_alternative<AdadeltaOptions>(optimizer))
-    say(log.warning, "--lr {} is very large. Is a minus sign missing?", schedule.lr);
+  return needs;
 }
 
-Json json_of(const Field& field) {
-  if (double* const* number = std::get_if<double*>(&field.value)) return **number;
-  if (bool* const* flag = std::get_if<bool*>(&field.value)) return **flag;
-  return to_string(field);
-}
+class Conductor {
+ public:
+  Conductor(Run run, RunFolder& folder, const TrainOptions& options, const Log& log)
+      : run_(std::move(run)),
+        folder_(folder),
+        options_(options),
+        log_(log),
+        pipeline_(run_.trainee.pipeline),
+        optimizer_(make_optimizer(run_.trainee, options)),
+        state_{pipeline_, run_.trainee.parameters, run_.trainee.buffers, optimizer_.engine()} {}
 
-void check_outcome(const TrainResult& result, bool healthy) {
-  if (!healthy) {
-    fail<Error>(
-        "stopped at step {}: the gradients are not finite. {} has the weights from before that. "
-        "Try a lower --lr.",
-        result.steps, result.model.empty() ? "The model" : result.model.string());
+  TrainResult conduct() {
+    start();
+    bool is_healthy = false;
+    try {
+      is_healthy = take_steps();
+    } catch (const UnreadableBatch& error) {
+      if (!saver_ || result_.steps == 0) throw;
+      save_unfinished(Saver::Reason::stop);
+      fail("{}. The run stopped after step {}, and {} has its weights. Restore the data, and add "
+           "--resume.",
+           error.what(), result_.steps, result_.model.string());
+    }
+    const Plan last_plan = pipeline_.plan();
+    result_.cancelled = is_healthy && result_.steps < total_steps();
+    if (!is_healthy || result_.cancelled || result_.skipped_steps == result_.steps) {
+      save_unfinished(is_healthy ? Saver::Reason::stop : Saver::Reason::divergence);
+      check_outcome(is_healthy);
+    } else {
+      finish();
+    }
+    if (result_.skipped_steps > 0)
+      say(log_.info, "{} of {} steps were skipped", result_.skipped_steps, result_.steps);
+    if (!options_.save_plan.empty() && result_.steps > result_.resumed_from)
+      save_plan(last_plan, options_.save_plan);
+    result_.device_bytes = device_peak(pipeline_);
+    return result_;
   }
-  if (result.skipped_steps == result.steps && !result.cancelled) {
-    fail<Error>(
-        "no step was applied: the gradients overflowed fp16 in all {}. Train for more steps, or "
-        "lower --loss-scale.",
-        result.steps);
+
+ private:
+  std::int64_t total_steps() const { return run_.schedule.total_steps; }
+
+  // A refusal or a stop in here leaves an older run in the folder as it was.
+  void start() {
+    const Json& record = folder_.record();
+    const bool resumes = !record.is_null();
+    resumes ? check_same_run(record, run_, options_, log_) : folder_.check_start(run_.settings);
+    if (folder_.exists()) {
+      check_disk(disk_needs(run_, options_), options_, resumes ? progress_of(record).result.steps : 0,
+                 total_steps(), log_);
+    }
+    if (const std::string weights = run_.load(); !weights.empty()) run_.identity["weights"] = weights;
+    std::optional<EvalResult> at_start;
+    if (resumes) {
+      progress_ = restore_newest(state_, run_, options_, log_);
+      result_.resumed_from = result_.steps;
+      run_.trainee.skip_batches(result_.steps);
+    } else if (run_.evaluate) {
+      at_start = run_.evaluate();
+    }
+    run_.trainee.stop.throw_if_wanted();
+
+    // The last evaluation is made again, for the result.
+    if (run_.evaluate && result_.steps == total_steps()) progress_.eval_loss.reset();
+    folder_.start(run_.settings, progress_);
+    if (folder_.exists())
+      saver_.emplace(run_, state_, disk_needs(run_, options_), folder_, options_, log_, result_.steps);
+    if (at_start) {
+      result_.initial_eval_loss = at_start->loss;
+      result_.initial_eval_accuracy = at_start->accuracy;
+      report(*at_start);
+    } else if (is_evaluated(result_.steps) && !progress_.eval_loss) {
+      evaluate();  // it was stopped in this one
+    }
+    pipeline_.synchronize();
+    pipeline_.take_timings();  // they are not a step's
   }
-}
+
+  bool take_steps() {
+    const Steps steps{run_.schedule, std::min(result_.steps + kTimedStep, total_steps()),
+                      [&](const StepReport& step) { folder_.record_step(step); },
+                      [&](std::int64_t step) { return before_next(step); },
+                      [&](bool is_alone) { after_step(is_alone); }};
+    const bool is_healthy = run_steps(run_.trainee, optimizer_, options_, steps, log_, progress_);
+    pipeline_.synchronize();
+    return is_healthy;
+  }
+
+  // Of the steps before the last.
+  bool is_evaluated(std::int64_t step) const {
+    const std::int64_t interval = eval_interval(options_);
+    return run_.evaluate && interval > 0 && step % interval == 0 && step < total_steps();
+  }
+
+  bool before_next(std::int64_t step) {
+    if (is_evaluated(step)) return false;
+    if (const auto reason = saver_ ? saver_->reason_for(step, std::nullopt) : std::nullopt)
+      saver_->begin(step, *reason);
+    return true;
+  }
+
+  void after_step(bool is_alone) {
+    if (result_.steps == total_steps()) return;
+    if (is_evaluated(result_.steps)) evaluate();
+    if (!saver_) return;
+    if (saver_->has_begun()) {
+      saver_->complete(progress_);
+    } else if (is_alone) {
+      save_if_due();
+    }
+    saver_->collect(/*waits=*/false);
+  }
+
+  void save_if_due() {
+    if (const auto reason = saver_->reason_for(result_.steps, progress_.eval_loss))
+      saver_->save(progress_, *reason);
+  }
+
+  // Empty if it was stopped.
+  std::optional<EvalResult> evaluate() {
+    EvalResult evaluation;
+    try {
+      evaluation = run_.evaluate();
+    } catch (const Cancelled&) {
+      return std::nullopt;
+    }
+    report(evaluation);
+    if (options_.timings) {
+      pipeline_.synchronize();
+      pipeline_.take_timings();
+    }
+    return evaluation;
+  }
+
+  void report(const EvalResult& evaluation) {
+    progress_.eval_loss = evaluation.loss;
+    folder_.record_evaluation(result_.steps, evaluation);
+    say(log_.info, "eval loss {:.4f}{} at step {}", evaluation.loss,
+        evaluation.accuracy ? fmt::format(", accuracy {:.4f}", *evaluation.accuracy) : "",
+        result_.steps);
+    if (options_.on_eval) options_.on_eval(result_.steps, evaluation);
+  }
+
+  void await_checkpoint() {
+    saver_->collect(/*waits=*/true);
+    if (saver_->saved_step() > 0)
+      result_.checkpoint = checkpoint_folder(options_.out, saver_->saved_step());
+  }
+
+  // The checkpoint comes first, since whoever stopped the run may not wait long.
+  void save_unfinished(Saver::Reason reason) {
+    if (!saver_) return;
+    saver_->save(progress_, reason);
+    await_checkpoint();
+    result_.model = folder_.save(run_.save, /*succeeded=*/false);
+  }
+
+  void finish() {
+    if (saver_) {
+      saver_->collect(/*waits=*/true);
+      result_.model = folder_.save(run_.save, /*succeeded=*/true);  // before anything else can fail
+    }
+    if (const std::optional<EvalResult> last = run_.evaluate ? evaluate() : std::nullopt) {
+      result_.eval_loss = last->loss;
+      result_.eval_accuracy = last->accuracy;
+    }
+    result_.cancelled = run_.evaluate && !result_.eval_loss;
+    if (!saver_) return;
+    result_.cancelled ? saver_->save(progress_, Saver::Reason::stop) : save_if_due();
+    await_checkpoint();
+  }
+
+  void check_outcome(bool is_healthy) const {
+    if (!is_healthy) {
+      fail<Error>(
+          "stopped at step {}: the gradients are not finite. {} has the weights from before that. "
+          "Try a lower --lr.",
+          result_.steps, result_.model.empty() ? "The model" : result_.model.string());
+    }
+    if (!result_.cancelled) {
+      fail<Error>(
+          "no step was applied: the gradients overflowed fp16 in all {}. Train for more steps, or "
+          "lower --loss-scale.",
+          result_.steps);
+    }
+  }
+
+  Run run_;
+  RunFolder& folder_;
+  const TrainOptions& options_;
+  const Log& log_;
+  Pipeline& pipeline_;
+  AnyOptimizer optimizer_;
+  TrainingState state_;
+  Progress progress_;
+  TrainResult& result_ = progress_.result;
+  std::optional<Saver> saver_;
+};
 
 }  // namespace
 
-LrSchedule make_schedule(const TrainOptions& options, std::int64_t steps) {
-  AnyOptions optimizer = choose_optimizer(options);
-  const double lr = *find_number(optimizer, "lr");
-  // Only its first rate counts.
-  if (std::holds_alternative<RpropOptions>(optimizer)) return {lr, Decay::constant, 0, steps};
-  const std::int64_t warmup =
-      options.schedule == Decay::constant
-          ? 0
-          : steps / 100 * kWarmupPercent + steps % 100 * kWarmupPercent / 100;
-  return {lr, options.schedule, options.warmup_steps.value_or(warmup), steps};
-}
-
-void describe_optimizer(const TrainOptions& options, const LrSchedule& schedule, const Log& log) {
-  AnyOptions optimizer = choose_optimizer(options);
-  say(log.info,
-      "optimizer: {}, {} updates, lr {}, {} schedule, {} warm-up steps, weight decay {}, clip "
-      "norm {}",
-      lower_name_of(optimizer), name_in(kUpdateNames, options.update), schedule.lr,
-      name_in(kDecayNames, schedule.decay), schedule.warmup_steps, weight_decay_of(optimizer),
-      options.clip_norm);
-  std::string others;
-  for (const Field& field : other_options_of(optimizer))
-    others += fmt::format(" {}={}", field.name, to_string(field));
-  say(log.info, "optimizer options:{}", others);
-  warn_of_slips(schedule, optimizer, log);
-}
-
-Json settings_of(const TrainOptions& options, DType dtype, const LrSchedule& schedule) {
-  AnyOptions optimizer = choose_optimizer(options);
-  Json settings = {{"model", options.job.model},
-                   {"from_scratch", options.from_scratch},
-                   {"data", options.job.data.string()},
-                   {"batch_size", options.job.batch_size},
-                   {"shuffle", options.shuffle},
-                   {"seed", options.seed},
-                   {"devices", options.job.runtime.devices},
-                   {"dtype", to_string(dtype)},
-                   {"steps", schedule.total_steps},
-                   {"optimizer", lower_name_of(optimizer)},
-                   {"update", name_in(kUpdateNames, options.update)},
-                   {"lr", schedule.lr},
-                   {"schedule", name_in(kDecayNames, schedule.decay)},
-                   {"warmup_steps", schedule.warmup_steps},
-                   {"weight_decay", weight_decay_of(optimizer)},
-                   {"clip_norm", options.clip_norm}};
-  for (const Field& field : other_options_of(optimizer))
-    settings["optimizer_options"][std::string(field.name)] = json_of(field);
-  if (dtype == DType::fp16) {
-    settings["loss_scale"] = options.loss_scale.value_or(LossScalerOptions().init_scale);
-    settings["fp16_accumulation"] = options.job.runtime.fp16_accumulation;
-  }
-  return settings;
-}
-
-TrainResult conduct(const Run& run, const TrainOptions& options, const Log& log) {
-  Pipeline& pipeline = run.trainee.pipeline;
-  // A stop up to here leaves an older run in the folder as it was.
-  const EvalResult at_start = run.evaluate ? run.evaluate() : EvalResult();
-  run.trainee.stop.throw_if_wanted();
-  std::optional<RunFolder> folder;
-  if (!options.out.empty())
-    folder.emplace(options.out, options.overwrite, options.job.runtime.trace, run.settings);
-  TrainResult result;
-  const auto report = [&](const EvalResult& evaluation) {
-    if (folder) folder->record_evaluation(result.steps, evaluation);
-    say(log.info, "eval loss {:.4f}{} at step {}", evaluation.loss,
-        evaluation.accuracy ? fmt::format(", accuracy {:.4f}", *evaluation.accuracy) : "",
-        result.steps);
-    if (options.on_eval) options.on_eval(result.steps, evaluation);
-    return std::pair(evaluation.loss, evaluation.accuracy);
-  };
-  if (run.evaluate)
-    std::tie(result.initial_eval_loss, result.initial_eval_accuracy) = report(at_start);
-  pipeline.synchronize();
-  pipeline.take_timings();  // they are not a step's
-  const Steps steps{run.schedule, std::min(kTimedStep, run.schedule.total_steps),
-                    [&](const StepReport& step) {
-                      if (folder) folder->record_step(step);
-                    }};
-  bool healthy = false;
-  try {
-    healthy = run_steps(run.trainee, options, steps, log, result);
-  } catch (const UnreadableBatch& error) {
-    pipeline.synchronize();
-    if (!folder || result.steps == 0) throw;
-    fail(
-        "{}. The run stopped after step {}, and {} has its weights. Restore the data, and go on "
-        "with that as --model.",
-        error.what(), result.steps, folder->save(run.save, /*succeeded=*/false).string());
-  }
-  pipeline.synchronize();
-  const Plan last_plan = pipeline.plan();
-  result.cancelled = healthy && result.steps < run.schedule.total_steps;
-  const bool succeeded = healthy && !result.cancelled && result.skipped_steps < result.steps;
-  // Before anything else can fail.
-  if (folder) result.model = folder->save(run.save, succeeded);
-  check_outcome(result, healthy);
-  if (result.skipped_steps > 0)
-    say(log.info, "{} of {} steps were skipped", result.skipped_steps, result.steps);
-  if (!options.save_plan.empty()) save_plan(last_plan, options.save_plan);
-  try {
-    if (run.evaluate) std::tie(result.eval_loss, result.eval_accuracy) = report(run.evaluate());
-  } catch (const Cancelled&) {
-    result.cancelled = true;
-  }
-  result.device_bytes = device_peak(pipeline);
-  return result;
+TrainResult conduct(Run run, RunFolder& folder, const TrainOptions& options, const Log& log) {
+  return Conductor(std::move(run), folder, options, log).conduct();
 }
 
 EvalResult checked(const EvalResult& result, DType dtype) {

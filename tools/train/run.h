@@ -7,24 +7,27 @@
 
 namespace rondo {
 
-LrSchedule make_schedule(const TrainOptions& options, std::int64_t steps);
-/// Logs the optimizer's options, and warns of those that look like slips.
-void describe_optimizer(const TrainOptions& options, const LrSchedule& schedule, const Log& log);
-/// What decides the bits of any run, with every default filled in. Each kind adds its own.
-Json settings_of(const TrainOptions& options, DType dtype, const LrSchedule& schedule);
+class RunFolder;
 
 struct Run {
   Trainee trainee;
   LrSchedule schedule;
   Json settings;
+  /// What a run that is resumed must share: its `model` and its `data`. Also the hub's `commit`.
+  Json identity = {};
   /// Empty if there is nothing to evaluate on.
   std::function<EvalResult()> evaluate = {};
+  /// Loads the weights, if need be. Returns their checksum, or nothing if they are random.
+  std::function<std::string()> load = {};
   /// Writes the model to a folder that does not exist yet.
   std::function<void(const std::filesystem::path&)> save = {};
+  /// Writes all of it but the weights, which are in fp32, to one that does. For any thread.
+  std::function<void(const std::filesystem::path&)> write_model_files = {};
+  /// Of each parameter, in what `save` writes. For any thread.
+  std::function<std::vector<DType>()> saved_dtypes = {};
 };
 
-/// Writes nothing if the options have no `out`.
-TrainResult conduct(const Run& run, const TrainOptions& options, const Log& log);
+TrainResult conduct(Run run, RunFolder& folder, const TrainOptions& options, const Log& log);
 
 /// Throws if the loss is not finite.
 EvalResult checked(const EvalResult& result, DType dtype);

@@ -1,12 +1,12 @@
 #include "rondo/tools/train/run_folder.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 
 #include "rondo/core/check.h"
+#include "rondo/tools/train/resume.h"
+#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -36,33 +36,30 @@ void create_folder(const fs::path& path) {
               error.message());
 }
 
-bool is_run(const fs::path& path) {
-  if (!fs::is_regular_file(path / kSettings)) return false;
+// Null if the folder holds no run.
+Json stored_settings(const fs::path& path) {
+  if (!fs::is_regular_file(path / kSettings)) return nullptr;
   const Json run = Json::parse(read_file(path / kSettings), nullptr, /*allow_exceptions=*/false);
-  return run.contains("format_version") && run.contains("settings");
+  return run.contains("format_version") ? run.value("settings", Json()) : Json();
 }
 
-// The run's `trace` may be there already.
-void check_folder(const fs::path& path, bool overwrite, const fs::path& trace) {
-  RONDO_CHECK(!path.empty(), "--out is missing");
-  std::error_code unreadable;
-  fs::path nearest = fs::absolute(path);
-  while (!fs::exists(nearest, unreadable)) nearest = nearest.parent_path();
+void check_writable(const fs::path& path) {
+  const fs::path nearest = nearest_existing(path);
   RONDO_CHECK(fs::is_directory(nearest), "{} is a file. Give --out a folder.", nearest.string());
   RONDO_CHECK(::access(nearest.c_str(), W_OK | X_OK) == 0,
               "{} cannot be written to. Choose another --out.", nearest.string());
-  const auto is_trace = [&](const fs::path& entry) { return is_same_path(entry, trace); };
-  if (!fs::exists(path) || std::all_of(fs::directory_iterator(path), {}, is_trace)) return;
-  const bool holds_run = is_run(path);
-  for (const char* name : kEntries) {
-    RONDO_CHECK(holds_run || !fs::exists(path / name),
-                "{} already exists, and is not part of a run of Rondo's, so it will not be "
-                "overwritten. Choose another --out.",
-                (path / name).string());
+}
+
+// Of the whole lines that were written up to that point.
+std::size_t bytes_up_to(const Progress& progress, std::string_view metrics) {
+  std::size_t bytes = 0;
+  for (std::size_t end = metrics.find('\n'); end != metrics.npos; end = metrics.find('\n', bytes)) {
+    const Json line = Json::parse(metrics.substr(bytes, end - bytes), nullptr, /*allow_exceptions=*/false);
+    if (!line.contains("step") || line["step"] > progress.result.steps) break;
+    if (line["step"] == progress.result.steps && line.contains("eval_loss") && !progress.eval_loss) break;
+    bytes = end + 1;
   }
-  RONDO_CHECK(overwrite,
-              "{} already exists and is not empty. Choose another --out, or add --overwrite to {}.",
-              path.string(), holds_run ? "replace the run in it" : "write there all the same");
+  return bytes;
 }
 
 // The trace or the saved plan could take the place of another of the run's files.
@@ -72,7 +69,7 @@ void check_other_files(const TrainOptions& options) {
        {std::pair{"--trace", trace}, std::pair{"--save-plan", options.save_plan}}) {
     RONDO_CHECK(!is_same_path(file, options.out), "{0} and --out are both {1}. Choose another {0}.",
                 flag, options.out.string());
-    for (const char* name : kEntries) {
+    for (const char* name : {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel, kCheckpoints}) {
       const fs::path entry = options.out / name;
       RONDO_CHECK(!is_same_path(file, entry) && !is_same_path(file.parent_path(), entry),
                   "the run itself writes {}. Choose another {}.", entry.string(), flag);
@@ -83,29 +80,106 @@ void check_other_files(const TrainOptions& options) {
               trace.string());
 }
 
-// Checks again, as another run may have taken the folder while this one was loading. Returns the
-// file for the metrics.
-File start_run(const fs::path& path, bool overwrite, const fs::path& trace, const Json& settings) {
-  check_folder(path, overwrite, trace);
-  create_folder(path);
-  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
-  // A path need not be UTF-8.
-  write_file(path / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-  return File::create(path / kMetrics);
-}
-
 }  // namespace
 
-void RunFolder::prepare(const TrainOptions& options) {
-  const fs::path& trace = options.job.runtime.trace;
-  check_folder(options.out, options.overwrite, trace);
+RunFolder::RunFolder(const TrainOptions& options, Log log)
+    : path_(options.out),
+      trace_(options.job.runtime.trace),
+      overwrites_(options.overwrite),
+      resumes_(options.resume),
+      log_(std::move(log)) {
+  if (!exists()) return;
+  check_writable(path_);
+  if (fs::is_regular_file(path_ / kMetrics)) lock();
+  record_ = find_record_to_resume(options);
+  check_contents();
   check_other_files(options);
-  if (is_same_path(trace, options.out / trace.filename())) create_folder(options.out);
+  if (is_same_path(trace_, path_ / trace_.filename())) create_folder(path_);
 }
 
-RunFolder::RunFolder(const fs::path& path, bool overwrite, const fs::path& trace,
-                     const Json& settings)
-    : path_(path), metrics_(start_run(path, overwrite, trace, settings)) {}
+void RunFolder::lock() {
+  std::optional<FileLock> lock = FileLock::try_to_take(path_ / kMetrics);
+  RONDO_CHECK(lock, "{} is in use by another run. Wait for that to end, or choose another --out.",
+              path_.string());
+  lock_.emplace(std::move(*lock));
+}
+
+void RunFolder::check_contents() const {
+  // What a run leaves if it is killed as it starts.
+  const auto is_nothing = [&](const fs::path& entry) {
+    return is_same_path(entry, trace_) || entry.filename() == partial_of(kSettings) ||
+           (entry.filename() == kMetrics && fs::is_regular_file(entry) && fs::is_empty(entry));
+  };
+  if (!fs::exists(path_) || std::all_of(fs::directory_iterator(path_), {}, is_nothing)) return;
+  const bool has_checkpoints = !list_checkpoints(path_).empty();
+  const bool holds_run = !record_.is_null() || !stored_settings(path_).is_null();
+  for (const char* name : kEntries) {
+    RONDO_CHECK(holds_run || !fs::exists(path_ / name) || is_nothing(path_ / name),
+                "{} already exists, and is not part of a run of Rondo's, so it will not be "
+                "overwritten. Choose another --out.",
+                (path_ / name).string());
+  }
+  RONDO_CHECK(holds_run || !has_checkpoints,
+              "{} has checkpoints, and no run.json. Add --resume, or choose another --out.", path_.string());
+  // Checkpoints that came after the record was looked for are another run's.
+  if (resumes_ && holds_run && has_checkpoints != record_.is_null()) return;
+  RONDO_CHECK(overwrites_,
+              "{} already exists and is not empty. Choose another --out, or add {}--overwrite to {}.",
+              path_.string(), has_checkpoints ? "--resume to go on with it, or " : "",
+              holds_run ? "replace the run in it" : "write there all the same");
+}
+
+void RunFolder::check_start(const Json& settings) const {
+  if (!resumes_) return;
+  if (!overwrites_ && fs::exists(path_ / kModel)) {
+    const Json stored = stored_settings(path_);
+    for (const auto& [key, value] : stored.items()) {
+      RONDO_CHECK(key == "template_time" || key == "devices" || settings.value(key, Json()) == value,
+                  "{} has no checkpoint to resume from, and its model is of a run whose `{}` was {}. "
+                  "Choose another --out, or add --overwrite to start over and replace that model.",
+                  path_.string(), key, value.dump());
+    }
+  }
+  say(log_.info, "{} has no checkpoint yet, so the run starts from its first step", path_.string());
+}
+
+void RunFolder::start(const Json& settings, const Progress& progress) {
+  if (!exists()) return;
+  if (!lock_) {  // another run may have taken the folder while this one was loading
+    create_folder(path_);
+    lock();
+    check_contents();
+  }
+  remove_partial_checkpoints(path_);
+  const bool starts_over = progress.result.steps == 0;
+  if (starts_over) {
+    for (const auto& [step, folder] : list_checkpoints(path_)) remove_whole(folder);
+  }
+  metrics_ = File::append(path_ / kMetrics);
+  metrics_->truncate(starts_over ? 0 : bytes_up_to(progress, read_file(path_ / kMetrics)));
+  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
+  // A path need not be UTF-8.
+  replace_file(path_ / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
+void RunFolder::add_line(const Json& line) {
+  if (!metrics_) return;
+  const bool was_failing = !unwritten_.empty();
+  const std::uint64_t size = metrics_->size();
+  try {
+    metrics_->write(unwritten_ += line.dump() + '\n');
+    unwritten_.clear();
+  } catch (const Error& error) {
+    metrics_->truncate(size);
+    if (!was_failing)
+      say(log_.warning, "{}. Training goes on, and the lines follow once there is room.", error.what());
+  }
+}
+
+void RunFolder::sync() {
+  metrics_->sync();
+  sync_folder(path_);
+}
 
 void RunFolder::record_step(const StepReport& report) {
   Json line = {{"step", report.step},           {"loss", report.loss},
@@ -117,27 +191,20 @@ void RunFolder::record_step(const StepReport& report) {
   }
   if (report.loss_scale) line["loss_scale"] = *report.loss_scale;
   if (report.skipped) line["skipped"] = true;
-  metrics_.write(line.dump() + '\n');
+  add_line(line);
 }
 
 void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {
   Json line = {{"step", step}, {"eval_loss", result.loss}};
   if (result.accuracy) line["eval_accuracy"] = *result.accuracy;
-  metrics_.write(line.dump() + '\n');
+  add_line(line);
 }
 
 fs::path RunFolder::save(const std::function<void(const fs::path&)>& write, bool succeeded) {
   fs::path target = path_ / (succeeded ? kModel : kStoppedModel);
-  const fs::path partial = path_ / kPartialModel;
-  fs::remove_all(partial);
-  write(partial);
-  // Swapping fails if there is no older model, or if the file system cannot do it.
-  if (::renameat2(AT_FDCWD, partial.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) {
-    fs::remove_all(partial);
-  } else {
-    fs::remove_all(target);
-    fs::rename(partial, target);
-  }
+  publish_folder(target, write);
+  // Those are this run's own weights from an earlier step.
+  if (succeeded && !record_.is_null()) remove_whole(path_ / kStoppedModel);
   return target;
 }
 

@@ -2,34 +2,58 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 
+#include "rondo/core/disk.h"
 #include "rondo/core/file.h"
 #include "rondo/core/json.h"
-#include "rondo/tools/train/trainer.h"
+#include "rondo/tools/train/checkpoint.h"
 
 namespace rondo {
 
-/// What a run writes: run.json, metrics.jsonl and model/. docs/cli.md describes them.
+/// What a run writes: run.json, metrics.jsonl and model/. docs/runs.md describes them. With no
+/// `out`, it writes nothing.
 class RunFolder {
  public:
-  /// Throws unless the run may write its folder, its trace and its plan. It changes nothing, but
-  /// creates the folder if the trace, which is opened before the run starts, is to lie in it.
-  static void prepare(const TrainOptions& options);
+  /// Throws unless the run may write its folder, its trace and its plan, and takes the lock of an
+  /// older run there. It changes nothing, but creates the folder if the trace, which is opened
+  /// before the run starts, is to lie in it.
+  RunFolder(const TrainOptions& options, Log log);
 
-  /// Creates the folder, and records the run's settings.
-  RunFolder(const std::filesystem::path& path, bool overwrite, const std::filesystem::path& trace,
-            const Json& settings);
+  bool exists() const { return !path_.empty(); }
+  /// Of the checkpoint to resume from, or null.
+  const Json& record() const { return record_; }
 
+  /// Throws if starting over under --resume would replace a model that other settings made.
+  void check_start(const Json& settings) const;
+  /// Creates the folder, records the settings, and drops the metrics from after `progress`.
+  void start(const Json& settings, const Progress& progress);
+
+  /// A line that cannot be written waits for the next, with one warning.
   void record_step(const StepReport& report);
   void record_evaluation(std::int64_t step, const EvalResult& result);
+  /// Returns once the metrics so far are on the disk. Any thread may call it.
+  void sync();
+
   /// model/ is either absent or complete: an older one goes only once the new one is on the disk.
   /// A run that has not succeeded leaves it alone, and saves beside it.
   std::filesystem::path save(const std::function<void(const std::filesystem::path&)>& write,
                              bool succeeded);
 
  private:
+  void lock();
+  void check_contents() const;
+  void add_line(const Json& line);
+
   std::filesystem::path path_;
-  File metrics_;
+  std::filesystem::path trace_;
+  bool overwrites_;
+  bool resumes_;
+  Log log_;
+  Json record_;
+  std::optional<FileLock> lock_;
+  std::optional<File> metrics_;
+  std::string unwritten_;
 };
 
 }  // namespace rondo

@@ -208,6 +208,10 @@ class Reporter {
                              downloads ? fmt::format(", and {} for the weights that it starts from",
                                                      format_bytes(download))
                                        : ""));
+    constexpr std::int64_t kRowOfWeights = 64;  // all of them as one matrix, which is near enough
+    plan_.checkpoint_bytes = checkpoint_bytes({plan_.parameters / kRowOfWeights, kRowOfWeights},
+                                              scenario_.dtype(), scenario_.optimizer, run.update);
+    line("", fmt::format("{} for each checkpoint", format_bytes(*plan_.checkpoint_bytes)));
   }
 
   const PlanOptions& options_;
@@ -236,17 +240,12 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
       "--batch-size {} and --max-length {} make too large a step. Lower one, or give --data.",
       job.batch_size, max_length);
 
-  std::optional<Dataset> data;
-  std::optional<Dataset> eval_data;
-  std::size_t data_bytes = 0;
-  const auto read = [&](const DataSource& source, std::optional<Dataset>& rows) -> const Dataset* {
-    if (source.empty()) return nullptr;
-    rows = read_job_data(source, folder, forecaster.config(), job, std::time(nullptr), log, stop);
-    data_bytes += 2 * sizeof(std::int32_t) * rows->summary().tokens;
-    return &*rows;
-  };
-  std::vector<Workload> workloads = {training_on(read(data_of(job), data), run)};
-  if (const Dataset* rows = read(eval_data_of(run), eval_data)) workloads.push_back({rows});
+  JobOptions dated = job;
+  if (!dated.read.template_time) dated.read.template_time = std::time(nullptr);
+  const TrainingData data = read_training_data(run, {folder, forecaster.config(), dated, log, stop});
+  std::vector<Workload> workloads = {training_on(data.train.size() > 0 ? &data.train : nullptr, run)};
+  if (data.eval) workloads.push_back({&*data.eval});
+  const std::size_t data_bytes = data.train.bytes_in_memory() + (data.eval ? data.eval->bytes_in_memory() : 0);
 
   const Hardware hardware = hardware_of(options, data_bytes);
   if (job.runtime.fp16_accumulation && hardware.kind == DeviceKind::cpu)

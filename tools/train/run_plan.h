@@ -50,6 +50,8 @@ struct RunPlan {
 
   /// All of that for a reader, with a drawing of the schedule, in lines of up to 100 columns.
   std::string text;
+  /// With data.
+  std::optional<std::size_t> checkpoint_bytes = {};
 };
 
 /// Downloads no weights, and allocates none. A run that does not fit is no error.

@@ -7,14 +7,19 @@ namespace {
 
 constexpr Name<bool> kSwitchNames[] = {{"true", true}, {"false", false}};
 
-struct Given {
-  std::string flag;
-  std::string text;
+struct Given : GivenFlag {
+  Given(const GivenFlag& given) : GivenFlag(given) {}
 
   std::int64_t count() const { return read_number<std::int64_t>(flag, text); }
   double number() const { return read_number<double>(flag, text); }
   std::size_t size() const { return read_size(flag, text); }
   bool is_on() const { return read_choice(flag, kSwitchNames, text); }
+
+  void add_to(std::map<std::string, std::string>& map) const {
+    const std::size_t equals = text.find('=');
+    RONDO_CHECK(equals != std::string::npos && equals > 0, "{} is '{}': expected NAME=VALUE", flag, text);
+    map[text.substr(0, equals)] = text.substr(equals + 1);
+  }
 };
 
 struct Flag {
@@ -26,10 +31,19 @@ void set_optimizer_option(TrainOptions& run, const Given& given) {
   run.optimizer_options[given.flag.substr(2)] = given.text;
 }
 
+void set_data(TrainOptions& run, const Given& given) {
+  const WeightedData data = read_weighted_data(given.flag, given.text);
+  run.job.data = data.path;
+  run.job.data_weight = data.weight;
+  run.job.rows = {};
+  run.job.more_data.clear();
+}
+
 #define SETS(assignment) [](TrainOptions& run, const Given& given) { assignment; }
 
 constexpr Flag kFlags[] = {
-    {"data", SETS(run.job.data = given.text; run.job.rows = {})},
+    {"data", set_data},
+    {"more-data", SETS(run.job.more_data.push_back(read_weighted_data(given.flag, given.text)))},
     {"eval-data", SETS(run.eval_data = given.text; run.eval_rows = {})},
     {"train-on", SETS(run.job.train_on = read_choice(given.flag, kTrainOnNames, given.text))},
     {"max-length", SETS(run.job.max_length = given.count())},
@@ -63,13 +77,7 @@ constexpr Flag kFlags[] = {
     {"beta2", set_optimizer_option},
     {"eps", set_optimizer_option},
     {"momentum", set_optimizer_option},
-    {"optimizer-option",
-     [](TrainOptions& run, const Given& given) {
-       const std::size_t equals = given.text.find('=');
-       RONDO_CHECK(equals != std::string::npos, "{} is '{}': expected NAME=VALUE", given.flag,
-                   given.text);
-       run.optimizer_options[given.text.substr(0, equals)] = given.text.substr(equals + 1);
-     }},
+    {"optimizer-option", SETS(given.add_to(run.optimizer_options))},
     {"weight-decay",
      [](TrainOptions& run, const Given& given) {
        run.weight_decay = given.number();
@@ -84,14 +92,68 @@ constexpr Flag kFlags[] = {
 };
 
 #undef SETS
+#define SETS(assignment) [](auto& to, const GivenFlag& flag) { const Given given(flag); assignment; }
+
+constexpr SharedFlag<ReadOptions> kReadingFlags[] = {
+    {"column", "FIELD=NAME", "Such as question=Frage. May be repeated.", SETS(given.add_to(to.columns))},
+    {"data-format", "json|csv|tsv|text", "[by the file's name and first line]",
+     SETS(to.data_format = read_choice(given.flag, kDataFormatNames, given.text))},
+    {"encoding", "NAME", "Of text that is not Unicode, such as windows-1252", SETS(to.encoding = given.text)},
+    {"document", "paragraph|line|file", "What one is in plain text [paragraph]",
+     SETS(to.document = read_choice(given.flag, kDocumentNames, given.text))},
+    {"skip-bad-rows", "", "Count them in a warning, and go on", SETS(to.skip_bad_rows = given.is_on())},
+    {"chat-template", "FILE", "In place of the model's", SETS(to.chat_template = given.text)},
+    {"template-arg", "NAME=VALUE", "Such as enable_thinking=false. May be repeated.", SETS(given.add_to(to.template_args))},
+    {"template-time", "SECONDS", "Since 1970, for a template that writes the date [now]",
+     SETS(to.template_time = read_number<std::uint32_t>(given.flag, given.text))},
+    {"split-turns", "", "Make a row of each answer, with what comes before it", SETS(to.split_turns = given.is_on())},
+    {"data-cache", "DIR|off", "Where tokens are kept [~/.cache/rondo/data]",
+     SETS(to.use_data_cache = given.text != "off"; to.data_cache = to.use_data_cache ? given.text : "")},
+};
+
+constexpr SharedFlag<TrainOptions> kCheckpointFlags[] = {
+    {"eval-fraction", "X", "Hold out this share of the data, to evaluate on", SETS(to.eval_fraction = given.number())},
+    {"eval-every", "N", "Steps between evaluations [--save-every, or 500]", SETS(to.eval_every = given.count())},
+    {"save-every", "N", "Steps between checkpoints", SETS(to.save_every = given.count())},
+    {"save-minutes", "X", "Also save after so long with no save; 0 for never [30]", SETS(to.save_minutes = given.number())},
+    {"keep", "N", "Keep only the newest N [those of --save-every, and the newest 2]", SETS(to.keep = given.count())},
+    {"keep-best", "", "Also keep the one with the lowest evaluation loss", SETS(to.keep_best = given.is_on())},
+    {"resume", "", "Go on from the newest checkpoint, if there is one", SETS(to.resume = given.is_on())},
+    {"allow-changes", "", "Resume even with other data, or another --lr and the like", SETS(to.allow_changes = given.is_on())},
+};
+
+#undef SETS
 
 }  // namespace
 
+std::span<const SharedFlag<ReadOptions>> reading_flags() { return kReadingFlags; }
+
+std::span<const SharedFlag<TrainOptions>> checkpoint_flags() { return kCheckpointFlags; }
+
+WeightedData read_weighted_data(const std::string& flag, const std::string& text) {
+  const std::size_t colon = text.rfind(':');
+  std::error_code error;
+  const bool has_weight = colon != std::string::npos && colon + 1 < text.size() &&
+                          text.find_first_not_of("0123456789.-+e", colon + 1) == std::string::npos &&
+                          !std::filesystem::exists(text, error);
+  if (!has_weight) return {text};
+  return {text.substr(0, colon), read_number<double>(flag + "'s weight", text.substr(colon + 1))};
+}
+
 void set_flag(TrainOptions& options, const std::string& name, const std::string& value) {
   std::string known;
-  for (const Flag& flag : kFlags) {
-    if (flag.name == name) return flag.set(options, {"--" + name, value});
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", flag.name);
+  const auto set_from = [&](const auto& flags, auto& target) {
+    for (const auto& flag : flags) {
+      known += fmt::format("{}{}", known.empty() ? "" : ", ", flag.name);
+      if (flag.name != name) continue;
+      flag.set(target, GivenFlag{"--" + name, value});
+      return true;
+    }
+    return false;
+  };
+  if (set_from(kFlags, options) || set_from(kReadingFlags, options.job.read) ||
+      set_from(kCheckpointFlags, options)) {
+    return;
   }
   fail("there is no option '{}'. The options are: {}.", name, known);
 }

@@ -8,6 +8,9 @@
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
 #include "rondo/tools/train/say.h"
+#include "rondo/tools/train/resume.h"
+#include "rondo/tools/train/run_settings.h"
+#include "rondo/tools/data/row_encoder.h"
 
 namespace rondo {
 namespace {
@@ -27,21 +30,38 @@ void refuse_for_text(bool is_given, const char* flag, const JobOptions& job) {
   RONDO_CHECK(!is_given, "{} is for image models, and {} is none. Leave it out.", flag, job.model);
 }
 
-TrainResult run_training(const TrainOptions& options, const Log& log,
-                         const std::shared_ptr<LanguageModel>& loaded) {
-  check_train_options(options);
-  refuse_for_text(options.job.image_size.has_value(), "--image-size", options.job);
-  refuse_for_text(options.augment.has_value(), "--augment", options.job);
-  check_exists(data_of(options.job));
-  if (!loaded || !options.out.empty()) RunFolder::prepare(options);
-  Job job(options.job, &options, log, loaded);
-  const Dataset data = job.read_data(data_of(options.job));
-  std::optional<Dataset> eval_data;
-  if (!eval_data_of(options).empty()) eval_data = job.read_data(eval_data_of(options));
-  if (const auto id = data.end_of_turn_id()) job.model().add_stop_token(*id);
+Json identity_of(Job& job, const Dataset& data) {
+  Json config = job.model().files().config();
+  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
+  const DataSummary& summary = data.summary();
+  Json identity = {{"model", {{"config.json", config}}},
+                   {"data",
+                    {{"rows", summary.rows},
+                     {"tokens", summary.tokens},
+                     {"label tokens", summary.label_tokens},
+                     {"checksum", data.checksum()}}}};
+  if (job.commit()) identity["commit"] = *job.commit();
+  return identity;
+}
 
-  std::vector<Workload> workloads = {training_on(&data, options)};
-  if (eval_data) workloads.push_back({&*eval_data});
+TrainResult run_training(const TrainOptions& given, const Log& log,
+                         const std::shared_ptr<LanguageModel>& loaded) {
+  check_train_options(given);
+  refuse_for_text(given.job.image_size.has_value(), "--image-size", given.job);
+  refuse_for_text(given.augment.has_value(), "--augment", given.job);
+  check_exists(data_of(given.job));
+  RONDO_CHECK(!given.out.empty() || (loaded && given.save_every == 0 && !given.resume && !given.keep_best),
+              "--out is missing");
+  RunFolder folder(given, log);
+  const TrainOptions options = with_stored_defaults(given, folder.record());
+  Job job(options.job, &options, log, loaded);
+  const TrainingData data = read_training_data(options, job.data_context());
+  ModelFiles& files = job.model().files();
+  if (const auto text = read_chat_template(options.job.read)) files.set_chat_template(*text);
+  if (const auto id = data.train.end_of_turn_id()) files.add_stop_token(*id);
+
+  std::vector<Workload> workloads = {training_on(&data.train, options)};
+  if (data.eval) workloads.push_back({&*data.eval});
   const BatchOrder order = workloads.front().order(options.job.batch_size);
   const LrSchedule schedule =
       make_schedule(options, workloads.front().batches(options.job.batch_size));
@@ -53,22 +73,26 @@ TrainResult run_training(const TrainOptions& options, const Log& log,
                              : fmt::format("micro-batches of up to {} tokens", job.split().tokens),
       options.seed);
   describe_optimizer(options, schedule, log);
-  job.load_weights(options.seed);
 
-  Run run{trainee_of(job, order), schedule, settings_of(options, job.dtype(), schedule)};
-  run.settings["train_on"] = name_in(kTrainOnNames, options.job.train_on);
-  run.settings["template_time"] = job.started();
+  Run run{trainee_of(job, order), schedule, settings_of(options, job.dtype(), schedule),
+          identity_of(job, data.train)};
+  add_reading_settings(job.options(), run.settings);
   run.settings["max_length"] = job.max_length();
   if (job.split().pieces > 0) {
     run.settings["micro_batches"] = job.split().pieces;
   } else {
     run.settings["micro_batch_tokens"] = job.split().tokens;
   }
-  if (eval_data) run.evaluate = [&] { return job.evaluate(*eval_data); };
-  run.save = [&](const std::filesystem::path& folder) {
-    job.model().save(folder, options.save_dtype);
+  if (data.eval) run.evaluate = [&] { return job.evaluate(*data.eval); };
+  run.load = [&] {
+    job.load_weights(options.seed);
+    // A model in memory may have been trained since.
+    return loaded || options.from_scratch ? "" : checksum_of_weights(job.pipeline(), job.model().decoder().parameters());
   };
-  return conduct(run, options, log);
+  run.save = [&](const std::filesystem::path& to) { job.model().save(to, options.save_dtype); };
+  run.write_model_files = [&](const std::filesystem::path& to) { files.write(to, DType::fp32); };
+  run.saved_dtypes = [&] { return job.model().saved_dtypes(options.save_dtype); };
+  return conduct(std::move(run), folder, options, log);
 }
 
 EvalResult run_evaluation(const JobOptions& options, const Log& log,
@@ -77,7 +101,7 @@ EvalResult run_evaluation(const JobOptions& options, const Log& log,
   check_job_options(options);
   refuse_for_text(options.image_size.has_value(), "--image-size", options);
   Job job(options, nullptr, log, loaded);
-  const Dataset data = job.read_data(data_of(options));
+  const Dataset data = read_job_data(test_data_of(options), job.data_context());
   job.plan({{&data}});
   job.load_weights(0);
   return checked(job.evaluate(data), job.dtype());

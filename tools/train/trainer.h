@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "rondo/core/error.h"
 #include "rondo/core/log.h"
@@ -15,6 +16,7 @@
 #include "rondo/runtime/runtime.h"
 #include "rondo/tools/train/rows.h"
 #include "rondo/tools/train/train_on.h"
+#include "rondo/tools/train/read_options.h"
 
 // What `rondo train` and `rondo eval` do. Each option is the flag of the same name, and messages
 // call it that. An option that is left empty gets the default that docs/cli.md gives.
@@ -53,6 +55,10 @@ struct JobOptions {
   std::function<bool()> should_stop = {};
   /// For an image model: the side of the square that it sees.
   std::optional<int> image_size = {};
+  /// The weight of `data` or `rows`, and what is mixed with it. An evaluation ignores weights.
+  double data_weight = 1;
+  std::vector<WeightedData> more_data = {};
+  ReadOptions read = {};
 };
 
 struct StepReport {
@@ -87,7 +93,7 @@ struct EvalResult {
 
 struct TrainOptions {
   JobOptions job;
-  /// The run's folder. It must be new or empty, unless `overwrite` is set.
+  /// The run's folder. It must be new or empty, unless `overwrite` or `resume` is set.
   std::filesystem::path out;
   bool overwrite = false;
   /// At most one of these two.
@@ -104,7 +110,7 @@ struct TrainOptions {
   bool shuffle = true;
   std::uint64_t seed = 0;
   bool from_scratch = false;
-  /// Evaluated before the first step and after the last.
+  /// Evaluated before the first step, after the last, and as `eval_every` says.
   std::filesystem::path eval_data;
   std::optional<DType> save_dtype;
   /// Called after each step, on the caller's thread.
@@ -126,6 +132,16 @@ struct TrainOptions {
   std::function<void(std::int64_t step, const EvalResult&)> on_eval = {};
   /// For an image model.
   std::optional<Augment> augment = {};
+  /// In place of `eval_data`: the share of the data to hold out.
+  double eval_fraction = 0;
+  std::optional<std::int64_t> eval_every = {};
+  /// Checkpoints, which need `out`; see docs/runs.md. 0 turns either kind of save off.
+  std::int64_t save_every = 0;
+  double save_minutes = 30;
+  std::optional<std::int64_t> keep = {};
+  bool keep_best = false;
+  bool resume = false;
+  bool allow_changes = false;
 };
 
 struct TrainResult {
@@ -147,13 +163,17 @@ struct TrainResult {
   std::int64_t images = 0;
   std::optional<double> initial_eval_accuracy = {};
   std::optional<double> eval_accuracy = {};
+  /// The step that it went on from, or 0. The counts above include the steps before that.
+  std::int64_t resumed_from = 0;
+  /// The newest, if there is one.
+  std::filesystem::path checkpoint = {};
 };
 
 /// Everything that can be checked is checked before the run's folder is touched.
 ///
 /// A stop before the first step throws Cancelled. After that, the step that is under way is
-/// finished and reported, the weights are saved, and the result is `cancelled`. They go to
-/// model.stopped/ unless all steps were taken.
+/// finished and reported, a checkpoint and the weights are saved, and the result is `cancelled`.
+/// The weights go to model.stopped/ unless all steps were taken.
 TrainResult train(const TrainOptions& options, const Log& log = {});
 
 /// A stop throws Cancelled.
@@ -164,5 +184,20 @@ EvalResult evaluate(const JobOptions& options, const Log& log = {});
 /// `map_weights`, so leave them unset. `from_scratch` only chooses the default learning rate.
 TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log = {});
 EvalResult evaluate(const CausalLm& model, const JobOptions& options, const Log& log = {});
+
+struct ExportOptions {
+  /// A run's folder, or one checkpoint's.
+  std::filesystem::path run;
+  std::filesystem::path out;
+  /// At most one of these two. Without either, the newest checkpoint.
+  std::optional<std::int64_t> step = {};
+  bool best = false;
+  /// By default, as the run would save its model.
+  std::optional<DType> save_dtype = {};
+  bool overwrite = false;
+};
+
+/// What `rondo export` does: turns a checkpoint into a model folder. Returns its step.
+std::int64_t export_checkpoint(const ExportOptions& options, const Log& log = {});
 
 }  // namespace rondo

@@ -52,6 +52,7 @@ def tokenizer_folder(setting: Setting) -> Path:
 
 def tokenize_in_rondo(setting: Setting, folder: Path, data: Path) -> Figures:
     command = setting.rondo("tokenize", "--model", folder, "--data", data, "--max-length", 40960)
+    command += ["--data-cache", "off"]
     with (setting.scratch / "ids.jsonl").open("w+") as ids:
         began = time.perf_counter()
         status = subprocess.run(list(map(str, command)), stdout=ids).returncode

@@ -1,0 +1,125 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rondo/core/check.h"
+#include "rondo/core/disk.h"
+#include "rondo/core/numeric.h"
+#include "rondo/core/safetensors.h"
+#include "rondo/models/model_files.h"
+#include "rondo/models/stored_weights.h"
+#include "rondo/runtime/snapshot.h"
+#include "rondo/tools/train/checkpoint.h"
+#include "rondo/tools/train/flag_values.h"
+#include "rondo/tools/train/say.h"
+
+namespace rondo {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path choose_checkpoint(const ExportOptions& options) {
+  RONDO_CHECK(!options.step || !options.best, "give --step or --best, not both");
+  std::error_code error;
+  if (fs::exists(options.run / "checkpoint.json", error) && !options.step && !options.best)
+    return options.run;
+  RONDO_CHECK(fs::is_directory(options.run, error), "{} is no folder. Give the --out of a run.",
+              options.run.string());
+  const auto checkpoints = list_checkpoints(options.run);
+  RONDO_CHECK(!checkpoints.empty(),
+              "{} has no checkpoint. A run saves them with --save-every, and when it ends, its model "
+              "is in model/.",
+              options.run.string());
+  if (options.best) {
+    const auto best = find_best(options.run);
+    RONDO_CHECK(best, "no checkpoint in {} was evaluated. Give --step.", options.run.string());
+    return checkpoints.at(best->first);
+  }
+  const auto found = checkpoints.find(options.step.value_or(checkpoints.rbegin()->first));
+  if (found != checkpoints.end()) return found->second;
+  std::vector<std::int64_t> steps;
+  steps.reserve(checkpoints.size());
+  for (const auto& entry : checkpoints) steps.push_back(entry.first);
+  fail("{} has no checkpoint of step {}. Give --step one of: {}.", options.run.string(),
+       *options.step, fmt::join(steps, ", "));
+}
+
+void check_destination(const ExportOptions& options) {
+  RONDO_CHECK(!options.out.empty(), "--out is missing");
+  const std::string out = options.out;
+  std::error_code error;
+  if (!fs::exists(out, error)) return;
+  RONDO_CHECK(fs::is_directory(out, error), "{} is a file. Give --out a folder.", out);
+  RONDO_CHECK(!fs::exists(options.out / "checkpoint.json", error),
+              "{} is a checkpoint, so it will not be overwritten. Choose another --out.", out);
+  RONDO_CHECK(options.overwrite || fs::is_empty(out, error),
+              "{} already exists and is not empty. Choose another --out, or add --overwrite to "
+              "replace the model in it.",
+              out);
+}
+
+// A run in bf16 saves the weights that it computes with, whose ties are rounded another way.
+TensorSource converted(const SafetensorsReader& reader, const StoredTensor& tensor, DType dtype,
+                       bool trained_in_bf16) {
+  return {tensor.name, dtype, tensor.shape,
+          [&reader, &tensor, dtype, trained_in_bf16](std::int64_t first, std::int64_t count, void* out) {
+            if (dtype == tensor.dtype) return reader.read(tensor, first, count, out);
+            std::vector<float> masters(count);
+            reader.read(tensor, first, count, masters.data());
+            if (dtype != DType::bf16 || !trained_in_bf16)
+              return convert(masters.data(), DType::fp32, out, dtype, count);
+            std::ranges::transform(masters, static_cast<std::uint16_t*>(out),
+                                   [](float master) { return split_float(master).high; });
+          }};
+}
+
+void write_model(const fs::path& checkpoint, const Json& record, std::optional<DType> dtype,
+                 const fs::path& out) {
+  const SafetensorsReader reader = SafetensorsReader::open_file(checkpoint / kSnapshotWeights);
+  const Json& saved_dtypes = record.at("saved_dtypes");
+  std::vector<TensorSource> sources;
+  for (const StoredTensor& tensor : reader.tensors()) {
+    const auto saved = saved_dtypes.find(tensor.name);  // a buffer has none
+    const DType own = saved == saved_dtypes.end()
+                          ? tensor.dtype
+                          : dtype.value_or(read_choice(tensor.name, kDTypeNames, saved->get<std::string>()));
+    sources.push_back(converted(reader, tensor, own, record.at("settings").at("dtype") == "bf16"));
+  }
+  write_safetensors_folder(out, sources, kShardBytes);
+  if (record.at("settings").contains("image_size")) {
+    replace_file(out / "config.json", read_file(checkpoint / "config.json"));
+  } else {
+    ModelFiles(checkpoint).write(out, sources.front().dtype);
+  }
+}
+
+}  // namespace
+
+std::int64_t export_checkpoint(const ExportOptions& options, const Log& log) {
+  RONDO_CHECK(is_compute_dtype(options.save_dtype.value_or(DType::fp32)),
+              "--save-dtype must be bf16, fp16 or fp32");
+  check_destination(options);
+  const fs::path checkpoint = choose_checkpoint(options);
+  say(log.info, "exporting {}", checkpoint.string());
+  check_model_folder(checkpoint);
+  Json record;
+  try {
+    record = read_record(checkpoint);
+    verify_model_files(checkpoint, record);
+    verify_snapshot(checkpoint / kSnapshotWeights, record.at("snapshot"));
+  } catch (const DamagedSnapshot& error) {
+    fail("{}. That checkpoint is damaged. Give another --step.", error.what());
+  }
+  std::error_code error;
+  if (fs::exists(options.out, error)) {
+    write_model(checkpoint, record, options.save_dtype, options.out);
+  } else {
+    const fs::path out = options.out.has_filename() ? options.out : options.out.parent_path();
+    publish_folder(out, [&](const fs::path& partial) {
+      write_model(checkpoint, record, options.save_dtype, partial);
+    });
+  }
+  return record.at("progress").at("step");
+}
+
+}  // namespace rondo

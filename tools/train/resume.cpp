@@ -1,0 +1,187 @@
+#include "rondo/tools/train/resume.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "rondo/core/check.h"
+#include "rondo/core/disk.h"
+#include "rondo/tools/train/flag_values.h"
+#include "rondo/tools/train/say.h"
+
+namespace rondo {
+namespace {
+
+namespace fs = std::filesystem;
+using Keys = std::initializer_list<std::string_view>;
+using Differences = std::vector<std::string>;
+
+constexpr std::size_t kMostDifferencesShown = 8;
+
+// Any other setting may change freely.
+const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image_size"};
+const Keys kOfTheTokens = {"data",          "data_weight", "more_data",   "eval_fraction",
+                           "max_length",    "train_on",    "split_turns", "chat_template",
+                           "template_args", "columns",     "document",    "skip_bad_rows"};
+const Keys kOfTheCourse = {"batch_size", "shuffle",      "seed",         "augment",   "lr",
+                           "schedule",   "warmup_steps", "weight_decay", "clip_norm", "optimizer_options"};
+const Keys kOfTheRounding = {"micro_batch_tokens", "micro_batches", "fp16_accumulation"};
+
+std::string shown(const Json& value) {
+  const std::string text = value.is_null() ? "not set"
+                           : value.is_string() ? value.get<std::string>()
+                                               : value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return fmt::format("{:.100}", text);
+}
+
+void compare(const std::string& name, const Json& before, const Json& now, Differences& found) {
+  if (!before.is_object() || !now.is_object()) {
+    if (before != now)
+      found.push_back(fmt::format("{} was {}, and is {}", name, shown(before), shown(now)));
+    return;
+  }
+  std::set<std::string> keys;
+  for (const Json* side : {&before, &now}) {
+    for (const auto& [key, value] : side->items()) keys.insert(key);
+  }
+  for (const std::string& key : keys) {
+    compare(name.empty() ? key : fmt::format("{} {}", name, key), before.value(key, Json()),
+            now.value(key, Json()), found);
+  }
+}
+
+Differences compare_settings(const Json& record, const Run& run, Keys keys) {
+  Differences found;
+  for (const std::string_view key : keys) {
+    std::string flag = "--" + std::string(key);
+    std::ranges::replace(flag, '_', '-');
+    compare(flag, record.at("settings").value(std::string(key), Json()),
+            run.settings.value(std::string(key), Json()), found);
+  }
+  return found;
+}
+
+std::string listed(Differences differences) {
+  if (differences.size() > kMostDifferencesShown) {
+    differences.resize(kMostDifferencesShown);
+    differences.emplace_back("and more");
+  }
+  return fmt::format("{}", fmt::join(differences, "; "));
+}
+
+Differences operator+(Differences first, const Differences& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+[[noreturn]] void refuse_damaged(const TrainOptions& options, const std::string& cause) {
+  fail("{}. No checkpoint in {} is whole. Restore one from a copy, or start over with --overwrite "
+       "in place of --resume.",
+       cause, (options.out / kCheckpoints).string());
+}
+
+}  // namespace
+
+Json find_record_to_resume(const TrainOptions& options) {
+  if (!options.resume) return nullptr;
+  const auto checkpoints = list_checkpoints(options.out);
+  std::string cause;
+  for (auto entry = checkpoints.rbegin(); entry != checkpoints.rend(); ++entry) {
+    try {
+      return read_record(entry->second);
+    } catch (const DamagedSnapshot& error) {
+      if (cause.empty()) cause = error.what();
+    }
+  }
+  if (!cause.empty()) refuse_damaged(options, cause);
+  return nullptr;
+}
+
+TrainOptions with_stored_defaults(TrainOptions options, const Json& record) {
+  if (record.is_null()) return options;
+  const Json& stored = record.at("settings");
+  JobOptions& job = options.job;
+  if (!job.dtype) job.dtype = read_choice("dtype", kDTypeNames, stored.at("dtype").get<std::string>());
+  if (!job.micro_batch_tokens && !job.micro_batches) {
+    if (stored.contains("micro_batches")) job.micro_batches = stored["micro_batches"].get<int>();
+    if (stored.contains("micro_batch_tokens"))
+      job.micro_batch_tokens = stored["micro_batch_tokens"].get<std::int64_t>();
+  }
+  if (!options.warmup_steps && stored.at("warmup_steps") > 0)
+    options.warmup_steps = stored["warmup_steps"].get<std::int64_t>();
+  if (!job.read.template_time && stored.contains("template_time"))
+    job.read.template_time = stored["template_time"].get<std::time_t>();
+  // A branch on the hub may have moved on.
+  const auto id_of = [](const std::string& model) { return model.substr(0, model.find('@')); };
+  std::error_code error;
+  if (record.at("identity").contains("commit") && !fs::exists(job.model, error) &&
+      id_of(job.model) == id_of(stored.at("model"))) {
+    job.model = id_of(job.model) + '@' + record["identity"]["commit"].get<std::string>();
+  }
+  return options;
+}
+
+void check_same_run(const Json& record, const Run& run, const TrainOptions& options, const Log& log) {
+  const Json& stored = record.at("identity");
+  const std::int64_t step = record.at("progress").at("step");
+  const std::string where = checkpoint_folder(options.out, step);
+  const char* remedy = "Resume with what it was saved with, which run.json lists, or choose another --out";
+
+  Differences of_model;
+  compare("its", stored.at("model"), run.identity.at("model"), of_model);
+  const Differences of_state = compare_settings(record, run, kOfTheState);
+  if (of_state.empty() && stored.contains("weights") && run.identity.contains("weights"))
+    compare("the checksum of its first weights", stored["weights"], run.identity["weights"], of_model);
+  RONDO_CHECK(of_model.empty(), "{} is of another model: {}. {}.", where,
+              listed(compare_settings(record, run, {"model"}) + of_model), remedy);
+  RONDO_CHECK(of_state.empty(), "{} holds another kind of state: {}. {}.", where, listed(of_state),
+              remedy);
+  RONDO_CHECK(step <= run.schedule.total_steps,
+              "{} is past this run's last step, {}. Raise --steps or --epochs.", where,
+              run.schedule.total_steps);
+
+  Differences of_data;
+  compare("its", stored.at("data"), run.identity.at("data"), of_data);
+  const bool is_other_data = !of_data.empty();
+  if (is_other_data) of_data = compare_settings(record, run, kOfTheTokens) + of_data;
+  const Differences changes = of_data + compare_settings(record, run, kOfTheCourse);
+  RONDO_CHECK(changes.empty() || options.allow_changes,
+              "{} was trained {}: {}. {}. If the change is meant, add --allow-changes.", where,
+              is_other_data ? "on other data" : "with other settings", listed(changes), remedy);
+  const Differences allowed = changes + compare_settings(record, run, {"steps"}) +
+                              compare_settings(record, run, kOfTheRounding);
+  if (!allowed.empty())
+    say(log.warning, "the run will differ from an unbroken one: {}", listed(allowed));
+}
+
+Progress restore_newest(const TrainingState& state, const Run& run, const TrainOptions& options,
+                        const Log& log) {
+  const auto checkpoints = list_checkpoints(options.out);
+  std::vector<std::pair<fs::path, std::string>> damaged;
+  for (auto entry = checkpoints.rbegin(); entry != checkpoints.rend(); ++entry) {
+    const fs::path& folder = entry->second;
+    Json record;
+    try {
+      record = read_record(folder);
+      verify_model_files(folder, record);
+      check_same_run(record, run, options, {});
+      restore(state, folder, record.at("snapshot"));
+    } catch (const DamagedSnapshot& error) {
+      damaged.emplace_back(folder, error.what());
+      continue;
+    }
+    for (const auto& [path, cause] : damaged) {
+      const fs::path aside = path.string() + ".damaged";
+      remove_whole(aside);
+      fs::rename(path, aside);
+      say(log.warning, "{}. That checkpoint is damaged, so step {} is used. It is now {}, which you may remove.",
+          cause, entry->first, aside.string());
+    }
+    say(log.info, "resuming from {}", folder.string());
+    return progress_of(record);
+  }
+  refuse_damaged(options, damaged.empty() ? "The checkpoints are gone" : damaged[0].second);
+}
+
+}  // namespace rondo
