@@ -201,7 +201,7 @@ TEST_F(Runs, SaveAtASignalAndKeepOthersOutOfTheirFolder) {
     EXPECT_THAT(outcome.err, HasSubstr("is in use by another run"));
     const Json result = Json::parse(outcome.out);
     EXPECT_EQ(result.at("stopped"), true);
-    EXPECT_EQ(result.at("checkpoint"), checkpoint(result.at("steps")));
+    EXPECT_EQ(result.at("checkpoint"), checkpoint(result.at("steps")).string());
     const Arguments longer = endless + Arguments{"--steps", std::to_string(result["steps"].get<int>() + 3)};
     EXPECT_THAT(succeed(longer).err, HasSubstr("--steps was 100000000"));
     const std::string course = course_of(out_);
