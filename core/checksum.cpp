@@ -26,7 +26,8 @@ std::string Checksum::hex() const {
   return fmt::format("{:016x}{:016x}", digest.high64, digest.low64);
 }
 
-std::string checksum_of_file(const std::filesystem::path& path, const std::function<void()>& on_progress) {
+std::string checksum_of_file(const std::filesystem::path& path,
+                             const std::function<void()>& on_progress) {
   File file = File::open(path);
   Checksum checksum;
   std::string buffer(std::size_t{1} << 18, '\0');

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <set>
 
+#include "rondo/core/check.h"
 #include "rondo/core/file.h"
 #include "rondo/models/rope.h"
-#include "rondo/core/check.h"
 
 namespace rondo {
 namespace {
@@ -40,7 +40,8 @@ bool may_be_read(const fs::path& name) {
 
 bool is_hub_blob(const fs::path& file) {
   const fs::path blobs = file.parent_path();
-  return blobs.filename() == "blobs" && blobs.parent_path().filename().native().starts_with("models--");
+  return blobs.filename() == "blobs" &&
+         blobs.parent_path().filename().native().starts_with("models--");
 }
 
 void check_entry(const fs::path& entry, const fs::path& root) {
@@ -50,11 +51,12 @@ void check_entry(const fs::path& entry, const fs::path& root) {
   RONDO_CHECK(fs::is_regular_file(target) || fs::is_directory(target),
               "{} is no plain file, so it is not read. Replace it with one.", entry.string());
   const char* trust = std::getenv("RONDO_TRUST_LINKS");
-  RONDO_CHECK(*target.lexically_relative(root).begin() != ".." || is_hub_blob(target) ||
-                  (trust != nullptr && std::string_view(trust) == "1"),
-              "{} leads outside the model's folder, to {}. Copy that file into the folder, or if you "
-              "made the link yourself, set RONDO_TRUST_LINKS=1.",
-              entry.string(), target.string());
+  RONDO_CHECK(
+      *target.lexically_relative(root).begin() != ".." || is_hub_blob(target) ||
+          (trust != nullptr && std::string_view(trust) == "1"),
+      "{} leads outside the model's folder, to {}. Copy that file into the folder, or if you "
+      "made the link yourself, set RONDO_TRUST_LINKS=1.",
+      entry.string(), target.string());
 }
 
 }  // namespace
@@ -78,7 +80,8 @@ void check_model_folder(const fs::path& folder) {
   }
   for (const fs::path& shard : shards) {
     // The reader has its own message for a name that leads out.
-    if (!shard.empty() && shard.is_relative() && *shard.begin() != "..") check_entry(folder / shard, root);
+    if (!shard.empty() && shard.is_relative() && *shard.begin() != "..")
+      check_entry(folder / shard, root);
   }
 }
 
@@ -96,7 +99,8 @@ std::map<std::string, std::string> read_model_files(const fs::path& folder) {
   return contents;
 }
 
-ModelFiles::ModelFiles(const fs::path& folder) : folder_(folder), contents_(read_model_files(folder)) {
+ModelFiles::ModelFiles(const fs::path& folder)
+    : folder_(folder), contents_(read_model_files(folder)) {
   // A broken one must stop the run now, not when it ends.
   if (contents_.contains(kGenerationConfig)) read_json_object(folder / kGenerationConfig);
 }
@@ -132,7 +136,8 @@ void ModelFiles::add_stop_token(std::int32_t id) {
 }
 
 void ModelFiles::set_chat_template(const std::string& text) {
-  std::erase_if(contents_, [](const auto& file) { return file.first.starts_with(kNamedTemplates); });
+  std::erase_if(contents_,
+                [](const auto& file) { return file.first.starts_with(kNamedTemplates); });
   contents_["chat_template.jinja"] = text;
   // Older programs read only this one.
   if (const auto file = contents_.find("tokenizer_config.json"); file != contents_.end()) {

@@ -123,10 +123,11 @@ std::string read_verified(const fs::path& file, Sinks sinks, const Json& record)
 
 void read_into(const fs::path& file, Sinks sinks, const Json& record) {
   const std::string stranger = read_verified(file, std::move(sinks), record);
-  RONDO_CHECK(stranger.empty(),
-              "{} and this run differ in {}. Resume with the model, --dtype, --update and optimizer "
-              "that it was saved with.",
-              file.string(), stranger);
+  RONDO_CHECK(
+      stranger.empty(),
+      "{} and this run differ in {}. Resume with the model, --dtype, --update and optimizer "
+      "that it was saved with.",
+      file.string(), stranger);
 }
 
 }  // namespace
@@ -186,7 +187,8 @@ Json Snapshot::write_files(const fs::path& folder) {
                                       DType::fp32);
                        }});
     if (address_of(arrays.trained_on) != address_of(arrays.newest))
-      others.push_back(source_of(previous_name(named), part_of(arrays.trained_on, named.parameter)));
+      others.push_back(
+          source_of(previous_name(named), part_of(arrays.trained_on, named.parameter)));
   }
   for (std::size_t i = 0; i < buffers_.size(); ++i)
     weights.push_back(source_of(state_.buffers[i].name, buffers_[i]));
@@ -198,8 +200,9 @@ Json Snapshot::write_files(const fs::path& folder) {
   const std::function<void()> on_read = [&] {
     if (--reading == 0) release();
   };
-  std::future<std::string> of_weights = std::async(
-      std::launch::async, [&] { return write_summed(folder / kSnapshotWeights, weights, on_read); });
+  std::future<std::string> of_weights = std::async(std::launch::async, [&] {
+    return write_summed(folder / kSnapshotWeights, weights, on_read);
+  });
   const std::string of_others = write_summed(folder / kSnapshotOptimizer, others, on_read);
   return {{kSnapshotWeights, of_weights.get()}, {kSnapshotOptimizer, of_others}};
 }

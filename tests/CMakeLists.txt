@@ -47,6 +47,11 @@ rondo_test(runtime rondo_runtime)
 rondo_test(models rondo_models)
 rondo_test(tools rondo_tools ZLIB::ZLIB)
 add_dependencies(test_tools rondo)
+# It is as long as all the others, so it runs in two halves, and first.
+add_test(NAME tools_rest COMMAND test_tools --gtest_filter=-*cuda* --gtest_brief=1)
+set_tests_properties(tools tools_rest PROPERTIES COST 100 TIMEOUT 900 ENVIRONMENT GTEST_TOTAL_SHARDS=2)
+set_property(TEST tools APPEND PROPERTY ENVIRONMENT GTEST_SHARD_INDEX=0)
+set_property(TEST tools_rest APPEND PROPERTY ENVIRONMENT GTEST_SHARD_INDEX=1)
 add_test(NAME example_distill COMMAND example_distill cpu:0,1)
 add_test(NAME example_finetune COMMAND example_finetune
          ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/models/qwen3_yarn ${PROJECT_BINARY_DIR}/example_model

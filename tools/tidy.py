@@ -6,6 +6,7 @@ reason, is checked again a file at a time.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -22,10 +23,12 @@ ROOT = Path(__file__).resolve().parent.parent
 # The compiler's warnings are the build's business.
 CLANG_TIDY = ["clang-tidy-14", "--quiet", "--extra-arg=-Wno-error"]
 
-MOST_IN_A_BATCH = 12
+MOST_IN_A_BATCH = 16
+OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$.*?^\}  // namespace$", re.MULTILINE | re.DOTALL)
+# But for a namespace's alias, which may be repeated.
 DECLARED_NAME = re.compile(
-    r"^(?:class|struct|enum class) (\w+)|^[a-z\w][^(={\n]* (\w+)(?:\[\w*\])?(?:[({]| =)",
+    r"^(?:class|struct|enum class) (\w+)|^(?!namespace)[a-z\w][^(={\n]* (\w+)(?:\[\w*\])?(?:[({]| =)",
     re.MULTILINE,
 )
 
@@ -51,14 +54,33 @@ def output_of(arguments: list[str], directory: str | None = None) -> bytes:
     return subprocess.run(arguments, cwd=directory, capture_output=True, check=True).stdout
 
 
-def fingerprint(source: Path, command: Command, build: Path) -> str:
-    """A hash of all that the findings depend on, which is the same in any clone."""
+@functools.cache
+def own_headers(file: Path) -> frozenset[Path]:
+    """The project's files that it includes directly, under any condition."""
+    places = (
+        ROOT / name.removeprefix("rondo/") if name.startswith("rondo/") else file.parent / name
+        for name in OWN_INCLUDE.findall(file.read_text())
+    )
+    return frozenset(place for place in places if place.is_file())
+
+
+@functools.cache
+def tools_and_checks(compiler: str) -> bytes:
+    version = output_of([*CLANG_TIDY, "--version"]).split(b"Host CPU")[0]
+    return version + output_of([compiler, "--version"]) + (ROOT / ".clang-tidy").read_bytes()
+
+
+def fingerprint(source: Path, command: Command) -> str:
+    """A hash of what the findings depend on, but for libraries' headers. Any clone has the same."""
+    files: set[Path] = set()
+    new = {source.resolve()}
+    while new:
+        files |= new
+        new = {header for file in new for header in own_headers(file)} - files
     parts = [
-        output_of([*CLANG_TIDY, "--version"]).split(b"Host CPU")[0],
-        output_of([*CLANG_TIDY, "-p", str(build), "--dump-config", str(source)]),
+        tools_and_checks(command.arguments[0]),
         "\0".join(CLANG_TIDY + command.arguments).encode(),
-        # With comments, for NOLINT, and with the definitions of macros, which are checked too.
-        output_of([*command.arguments, "-E", "-C", "-dD"], command.directory),
+        *(file.read_bytes() for file in sorted(files)),
     ]
     return hashlib.sha256(b"\0".join(parts).replace(os.fsencode(ROOT) + b"/", b"")).hexdigest()
 
@@ -71,6 +93,8 @@ class Batch:
     sources: list[Path]
     names: set[str]
     is_open: bool
+    # Some of them have their own, which the others do not mind.
+    definitions: set[str]
 
 
 def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Batch]:
@@ -80,26 +104,36 @@ def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Bat
         private = "".join(UNNAMED_NAMESPACE.findall(text))
         names = {type_name or other for type_name, other in DECLARED_NAME.findall(private)}
         own = commands[source.resolve()]
-        command = Command(own.directory, own.arguments[:-1])  # the last is the source
-        mixes = not re.search(r"^#(define|undef|include <hwy/)|^int main", text, re.MULTILINE)
+        definitions = {word for word in own.arguments if word.startswith("-DRONDO_")}
+        flags = [word for word in own.arguments[:-1] if word not in definitions]  # less the source
+        command = Command(own.directory, flags)
+        mixes = not re.search(r"^#include <hwy/|^#define \w+$|^int main", text, re.MULTILINE)
         for batch in batches:
             fits = len(batch.sources) < MOST_IN_A_BATCH and names.isdisjoint(batch.names)
             if mixes and batch.is_open and batch.command == command and fits:
                 batch.sources.append(source)
                 batch.names |= names
+                batch.definitions |= definitions
                 break
         else:
-            batches.append(Batch(command, [source], names, mixes))
+            batches.append(Batch(command, [source], names, mixes, definitions))
     return sorted(batches, key=lambda batch: -len(batch.sources))
 
 
 def is_clean_when_joined(batch: Batch, build: Path) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".cpp", dir=build) as joined:
-        joined.write("".join(source.read_text() for source in batch.sources))
+        for text in map(Path.read_text, batch.sources):
+            macros = re.findall(r"^#define (\w+)", text, re.MULTILINE)
+            joined.write(text + "".join(f"#undef {name}\n" for name in macros))
         joined.flush()
         config = f"--config-file={ROOT / '.clang-tidy'}"
-        arguments = [*CLANG_TIDY, config, joined.name, "--", *batch.command.arguments[1:]]
+        flags = [*batch.command.arguments[1:], *batch.definitions]
+        flags += [f"-iquote{source.resolve().parent}" for source in batch.sources]
+        arguments = [*CLANG_TIDY, config, joined.name, "--", *flags]
         run = subprocess.run(arguments, cwd=batch.command.directory, capture_output=True)
+    if run.returncode != 0:
+        cause = next((line for line in run.stdout.splitlines() if b"error:" in line), b"")
+        print(f"clang-tidy: checking a batch singly, after {cause.decode()}", flush=True)
     return run.returncode == 0
 
 
@@ -129,25 +163,20 @@ def main() -> int:
     sources: list[Path] = options.sources
     if options.without_cuda:
         sources = [source for source in sources if "cuda" not in source.parts]
-        print(f"clang-tidy: skipped {len(options.sources) - len(sources)} files that need CUDA")
+    sources = [s for s in sources if "parquet" not in s.parts or s.resolve() in commands]
+    if skipped := len(options.sources) - len(sources):
+        print(f"clang-tidy: skipped {skipped} files that need CUDA or Arrow")
     options.cache.mkdir(parents=True, exist_ok=True)
 
     build: Path = options.build.resolve()
 
-    def stamp_of(source: Path) -> Path | str:
-        """Or what is wrong with the source."""
-        if source.resolve() not in commands:
-            return f"{source}: no CMake target builds this file\n"
-        try:
-            return Path(options.cache / fingerprint(source, commands[source.resolve()], build))
-        except subprocess.CalledProcessError as error:
-            return str(error.stderr.decode(errors="replace"))
-
+    built = [source for source in sources if source.resolve() in commands]
+    findings = [
+        f"{source}: no CMake target builds it\n" for source in sources if source not in built
+    ]
+    stamps = {s: options.cache / fingerprint(s, commands[s.resolve()]) for s in built}
+    unknown = [source for source, stamp in stamps.items() if not stamp.exists()]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        found = dict(zip(sources, pool.map(stamp_of, sources), strict=True))
-        findings = [problem for problem in found.values() if isinstance(problem, str)]
-        stamps = {source: stamp for source, stamp in found.items() if isinstance(stamp, Path)}
-        unknown = [source for source, stamp in stamps.items() if not stamp.exists()]
         batches = make_batches(unknown, commands)
         for more in pool.map(lambda batch: check(batch, build, stamps), batches):
             findings += more

@@ -93,7 +93,8 @@ void ModelCache::mark_absent(const std::string& commit, const std::string& file)
   if (descriptor >= 0) ::close(descriptor);
 }
 
-void ModelCache::set_commit(const std::string& revision, const std::string& commit, const Log& log) const {
+void ModelCache::set_commit(const std::string& revision, const std::string& commit,
+                            const Log& log) const {
   if (commit_of(revision) == commit) return;
   const DownloadLock lock(locks_ / "refs.lock", log);
   const fs::path file = root_ / "refs" / revision;

@@ -25,7 +25,8 @@ bool matches_etag(const std::filesystem::path& path, const std::string& etag) {
   const auto check = [&](bool succeeded) {
     if (!succeeded) fail<Error>("OpenSSL cannot hash {}", path.string());
   };
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash(EVP_MD_CTX_new(),
+                                                                     EVP_MD_CTX_free);
   check(hash && EVP_DigestInit_ex(hash.get(), is_git_id ? EVP_sha1() : EVP_sha256(), nullptr) == 1);
   File file = File::open(path);
   const std::string header = fmt::format("blob {}{}", file.size(), '\0');

@@ -52,7 +52,8 @@ bool is_model_id(std::string_view id) {
 // A commit, a tag or a branch, which may have slashes, as "refs/pr/3" does.
 bool is_revision(std::string_view name) {
   const std::size_t slash = name.find('/');
-  return is_plain_name(name.substr(0, slash)) && (slash == name.npos || is_revision(name.substr(slash + 1)));
+  return is_plain_name(name.substr(0, slash)) &&
+         (slash == name.npos || is_revision(name.substr(slash + 1)));
 }
 
 std::set<std::string> shards_in(const fs::path& index) {
@@ -147,8 +148,8 @@ fs::path download(RemoteModel& remote, const Revision& revision, const ModelCach
   return folder;
 }
 
-fs::path resolve_id(const std::string& id, const std::string& revision, HubFiles wanted, const Log& log,
-                    const Options& options) {
+fs::path resolve_id(const std::string& id, const std::string& revision, HubFiles wanted,
+                    const Log& log, const Options& options) {
   const ModelCache cache(options.cache, id);
   Cached cached;
   try {
@@ -171,8 +172,8 @@ fs::path resolve_id(const std::string& id, const std::string& revision, HubFiles
 
   RemoteModel remote(id, options, log);
   try {
-    return download(remote, remote.find_revision(revision, complete ? 1 : options.attempts), cache, wanted,
-                    log);
+    return download(remote, remote.find_revision(revision, complete ? 1 : options.attempts), cache,
+                    wanted, log);
   } catch (const Error& error) {
     if (complete) {
       if (log.warning) log.warning(fmt::format("{}: {}; using the cached copy", id, error.what()));
@@ -195,9 +196,10 @@ fs::path resolve_model(const std::string& folder_or_id, HubFiles wanted, const L
   const std::size_t at = folder_or_id.find('@');
   const std::string id = folder_or_id.substr(0, at);
   const std::string revision = at == std::string::npos ? "main" : folder_or_id.substr(at + 1);
-  RONDO_CHECK(is_model_id(id) && is_revision(revision),
-              "'{}' is neither a folder ({}) nor a hub id such as Qwen/Qwen3-0.6B or Qwen/Qwen3-0.6B@main", folder_or_id,
-              unreadable.message());
+  RONDO_CHECK(
+      is_model_id(id) && is_revision(revision),
+      "'{}' is neither a folder ({}) nor a hub id such as Qwen/Qwen3-0.6B or Qwen/Qwen3-0.6B@main",
+      folder_or_id, unreadable.message());
 
   const std::string context = fmt::format("there is no folder '{}', and as a hub id", folder_or_id);
   try {

@@ -15,8 +15,8 @@ enum class HubFiles {
 };
 
 /// The folder that holds a model. An existing folder is returned as it is. A hub id, such as
-/// "Qwen/Qwen3-0.6B" or "Qwen/Qwen3-0.6B@REVISION", is downloaded into the Hugging Face cache, unless it is there already.
-/// docs/hub.md lists the environment variables that apply.
+/// "Qwen/Qwen3-0.6B" or "Qwen/Qwen3-0.6B@REVISION", is downloaded into the Hugging Face cache,
+/// unless it is there already. docs/hub.md lists the environment variables that apply.
 std::filesystem::path resolve_model(const std::string& folder_or_id, HubFiles wanted,
                                     const Log& log);
 

@@ -36,7 +36,8 @@ std::string unquote_etag(std::string etag) {
 }
 
 struct Busy : NetworkError {
-  Busy(const std::string& message, std::chrono::seconds asked) : NetworkError(message), wait(asked) {}
+  Busy(const std::string& message, std::chrono::seconds asked)
+      : NetworkError(message), wait(asked) {}
 
   std::chrono::seconds wait;
 };
@@ -45,7 +46,8 @@ struct Busy : NetworkError {
 std::chrono::seconds wait_asked_for(const Response& response) {
   std::string seconds = response.header("retry-after");
   const std::string limit = response.header("ratelimit");
-  if (const std::size_t at = limit.find("t="); seconds.empty() && response.status == 429 && at != limit.npos)
+  if (const std::size_t at = limit.find("t=");
+      seconds.empty() && response.status == 429 && at != limit.npos)
     seconds = limit.substr(at + 2, limit.find_first_not_of("0123456789", at + 2) - at - 2);
   return std::chrono::seconds(std::min(parse_size(seconds).value_or(0), kLongestWaitSeconds));
 }
@@ -64,9 +66,12 @@ void RemoteModel::check_status(const Response& response, const std::string& what
   const std::string answer = fmt::format("the hub answered {} for {}", response.status, what);
   const std::string page = options_.endpoint + "/" + id_;
   const std::string code = response.header("x-error-code");
-  RONDO_CHECK(code != "RevisionNotFound", "{}: it has no such branch, tag or commit; check what follows the @", answer);
-  RONDO_CHECK(code != "GatedRepo",
-              "{}: the model is gated; accept its terms at {}, and set HF_TOKEN to a token of that account", answer, page);
+  RONDO_CHECK(code != "RevisionNotFound",
+              "{}: it has no such branch, tag or commit; check what follows the @", answer);
+  RONDO_CHECK(
+      code != "GatedRepo",
+      "{}: the model is gated; accept its terms at {}, and set HF_TOKEN to a token of that account",
+      answer, page);
   switch (response.status) {
     case 401:
       // The hub does not tell a stranger whether a model exists.
@@ -106,7 +111,8 @@ void RemoteModel::retry(int attempts, const std::function<void()>& action,
       if (const auto* busy = dynamic_cast<const Busy*>(&error))
         pause = std::max<std::chrono::milliseconds>(pause, busy->wait);
       if (log_.warning) {
-        log_.warning(fmt::format("{}: {}; trying again in {} s", id_, error.what(), pause.count() / 1000));
+        log_.warning(
+            fmt::format("{}: {}; trying again in {} s", id_, error.what(), pause.count() / 1000));
       }
       std::this_thread::sleep_for(pause);
     }

@@ -31,7 +31,8 @@ class RemoteModel {
 
   Revision find_revision(const std::string& name, int attempts);
   RemoteFile describe(const std::string& commit, const std::string& name);
-  /// Continues from what `partial` holds, until it has the file's size and hash, and is on the disk.
+  /// Continues from what `partial` holds, until it has the file's size and hash, and is on the
+  /// disk.
   void download(const RemoteFile& file, const std::filesystem::path& partial);
 
  private:

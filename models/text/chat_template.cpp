@@ -273,7 +273,8 @@ EncodedChat ChatTemplate::encode_as_given(const Conversation& conversation) cons
     if (options_.find_answers && role == "assistant") {
       const ByteRange turn = find_turn(conversation, rendering, i);
       answer = find_answer(rendering.text, turn, is_first, i + 1 == count);
-      if (conversation.is_trained[i]) chat.answers.push_back(tokens_touching(encoding.offsets, answer));
+      if (conversation.is_trained[i])
+        chat.answers.push_back(tokens_touching(encoding.offsets, answer));
     }
     is_first = is_first && role == "system";
   }

@@ -36,8 +36,8 @@ struct EncodedChat {
 
   /// Those of transformers' `apply_chat_template`.
   std::vector<std::int32_t> ids;
-  /// For each message to train on, what follows its generation prompt, through its end-of-turn token.
-  /// A token that is partly prompt and partly answer belongs to the answer.
+  /// For each message to train on, what follows its generation prompt, through its end-of-turn
+  /// token. A token that is partly prompt and partly answer belongs to the answer.
   std::vector<Answer> answers;
   /// Keys with reasoning or tools in them that the template does not write.
   std::vector<std::string> ignored_keys;

@@ -18,10 +18,12 @@ constexpr std::string_view kRoles[] = {"system",    "developer", "user",
                                        "assistant", "tool",      "ipython"};
 
 constexpr std::pair<std::string_view, std::string_view> kOtherRoles[] = {
-    {"human", "user"},          {"gpt", "assistant"},     {"chatgpt", "assistant"},
-    {"model", "assistant"},     {"bot", "assistant"},     {"function_call", "assistant"},
-    {"tool_call", "assistant"}, {"observation", "tool"},  {"function", "tool"},
-    {"function_response", "tool"}, {"tool_response", "tool"}};
+    {"human", "user"},          {"gpt", "assistant"},
+    {"chatgpt", "assistant"},   {"model", "assistant"},
+    {"bot", "assistant"},       {"function_call", "assistant"},
+    {"tool_call", "assistant"}, {"observation", "tool"},
+    {"function", "tool"},       {"function_response", "tool"},
+    {"tool_response", "tool"}};
 
 // With these, other trainers leave a message out of the loss.
 constexpr const char* kLossSwitches[] = {"weight", "loss_weight", "loss", "train", "training"};
@@ -73,9 +75,12 @@ void join_parts(Json& message, const std::string& field) {
     const Json part = parts[i].is_object() ? without_nulls(parts[i]) : Json{{"text", parts[i]}};
     const Json type = part.value("type", Json("text"));
     const bool is_reasoning = type == "thinking" || type == "reasoning";
-    const Json text = part.value("text", is_reasoning ? part.value(type.get<std::string>(), Json()) : Json());
-    require(text.is_string() && (is_reasoning || type == "text" || type == "input_text" || type == "output_text"),
-            fmt::format("{}[{}]", field, i), R"(a part such as {"type": "text", "text": "..."})", parts[i]);
+    const Json text =
+        part.value("text", is_reasoning ? part.value(type.get<std::string>(), Json()) : Json());
+    require(text.is_string() &&
+                (is_reasoning || type == "text" || type == "input_text" || type == "output_text"),
+            fmt::format("{}[{}]", field, i), R"(a part such as {"type": "text", "text": "..."})",
+            parts[i]);
     append(is_reasoning ? "reasoning_content" : "content", text);
   }
 }
@@ -102,26 +107,31 @@ Json in_usual_form(const Json& item, const std::string& field) {
   }
 
   std::string name = message["role"].is_string() ? message["role"].get<std::string>() : "";
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  const auto* other = std::ranges::find(kOtherRoles, name, [](const auto& pair) { return pair.first; });
-  require(other != std::end(kOtherRoles) || std::ranges::count(kRoles, name) > 0, field + '.' + role_key,
-          R"("system", "user", "assistant" or "tool")", message["role"]);
+  for (char& letter : name)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const auto* other =
+      std::ranges::find(kOtherRoles, name, [](const auto& pair) { return pair.first; });
+  require(other != std::end(kOtherRoles) || std::ranges::count(kRoles, name) > 0,
+          field + '.' + role_key, R"("system", "user", "assistant" or "tool")", message["role"]);
   message["role"] = other != std::end(kOtherRoles) ? other->second : name;
 
   if (name.ends_with("_call")) {
     set_calls(message, Json(std::exchange(message["content"], "")), field + ".value");
-  } else if (!is_blank(message.value("function_call", Json())) && is_blank(message.value("tool_calls", Json()))) {
+  } else if (!is_blank(message.value("function_call", Json())) &&
+             is_blank(message.value("tool_calls", Json()))) {
     set_calls(message, Json(message["function_call"]), field + ".function_call");
     message.erase("function_call");
   }
-  if (message.contains("content") && message["content"].is_array()) join_parts(message, field + ".content");
+  if (message.contains("content") && message["content"].is_array())
+    join_parts(message, field + ".content");
   return message;
 }
 
 bool is_trained(const Json& message, const std::string& field) {
   bool is_on = message["role"] == "assistant";
   for (const char* key : kLossSwitches) {
-    if (!message.value(key, Json()).is_null()) is_on &= read_switch(message[key], field + '.' + key);
+    if (!message.value(key, Json()).is_null())
+      is_on &= read_switch(message[key], field + '.' + key);
   }
   return is_on;
 }
@@ -180,7 +190,8 @@ Conversation Conversation::parse(const Json& messages, const Json& tools, std::s
 }
 
 Conversation Conversation::up_to_answer(std::size_t index) const {
-  Conversation start{{messages.begin(), messages.begin() + index + 1}, tools, std::vector<bool>(index + 1)};
+  Conversation start{
+      {messages.begin(), messages.begin() + index + 1}, tools, std::vector<bool>(index + 1)};
   start.is_trained.back() = true;
   return start;
 }

@@ -15,7 +15,8 @@ struct Conversation {
   /// Tools and arguments that are given as JSON text are parsed, and null fields are left out.
   /// ShareGPT's keys and roles, and content in parts, become the usual form.
   static Conversation parse(const nlohmann::ordered_json& messages,
-                            const nlohmann::ordered_json& tools, std::string_view field = "messages");
+                            const nlohmann::ordered_json& tools,
+                            std::string_view field = "messages");
 
   /// The messages through that one, which alone is trained on.
   Conversation up_to_answer(std::size_t index) const;

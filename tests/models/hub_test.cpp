@@ -274,7 +274,9 @@ TEST_F(Hub, PublishesNoBlobWithTheWrongHash) {
   for (const std::string hash : {"ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad",
                                  "f2ba8f84ab5c1bce84a7b441cb1959cfc7093b7f"}) {
     const auto serve = [&](const char* body) {
-      spoil_weights([=](const HttpRequest&, HttpReply& reply) { reply = {200, "ETag: \"" + hash + "\"\r\n", body}; });
+      spoil_weights([=](const HttpRequest&, HttpReply& reply) {
+        reply = {200, "ETag: \"" + hash + "\"\r\n", body};
+      });
     };
     fs::remove_all(options.cache);
     serve("abd");
@@ -296,8 +298,11 @@ TEST_F(Hub, FetchesABranchOrACommit) {
   EXPECT_EQ(resolve(HubFiles::all, "org/tiny@" + commit), snapshot);
   EXPECT_TRUE(server.take_requests().empty());
   EXPECT_MENTIONS(test::error_of([&] { resolve(HubFiles::all, "org/tiny@../x"); }), "neither");
-  for (const auto& [code, cause] : {std::pair("RevisionNotFound", "no such branch"), {"GatedRepo", "accept its terms"}}) {
-    server.set_handler([header = std::string(code)](const HttpRequest&) { return HttpReply{401, "X-Error-Code: " + header + "\r\n"}; });
+  for (const auto& [code, cause] :
+       {std::pair("RevisionNotFound", "no such branch"), {"GatedRepo", "accept its terms"}}) {
+    server.set_handler([header = std::string(code)](const HttpRequest&) {
+      return HttpReply{401, "X-Error-Code: " + header + "\r\n"};
+    });
     EXPECT_MENTIONS(failure(), cause);
   }
   options.offline = true;
@@ -326,11 +331,13 @@ TEST_F(Hub, AFolderMayLinkOnlyToItselfAndToTheCache) {
   put(folder / "private/a.bin", "secret");
   fs::create_symlink("kept/config.json", model / "config.json");
   fs::create_symlink("../private", model / "notes");
-  for (const auto& [name, target] : {std::pair("vocab.json", "../private/a.bin"), {"sub", "../private"},
+  for (const auto& [name, target] : {std::pair("vocab.json", "../private/a.bin"),
+                                     {"sub", "../private"},
                                      {"additional_chat_templates", "../private"}}) {
     EXPECT_EQ(resolve_model(model, HubFiles::all, log), model);
     fs::create_symlink(target, model / name);
-    EXPECT_MENTIONS(test::error_of([&] { resolve_model(model, HubFiles::all, log); }), "leads outside");
+    EXPECT_MENTIONS(test::error_of([&] { resolve_model(model, HubFiles::all, log); }),
+                    "leads outside");
     setenv("RONDO_TRUST_LINKS", "1", 1);
     EXPECT_EQ(resolve_model(model, HubFiles::all, log), model);
     unsetenv("RONDO_TRUST_LINKS");

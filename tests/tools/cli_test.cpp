@@ -242,7 +242,9 @@ TEST_F(Cli, TrainsAModelManyTimesTheDeviceInTheBytesAParameterThatItPromises) {
   ASSERT_GT(2 * parameters, 4 * (16 << 20));
   constexpr std::int64_t kActivations = 42 * 64 * 256 * 4;
   for (const auto& [dtype, bytes] : {std::pair{"bf16", 14}, std::pair{"fp32", 16}}) {
-    const Outcome outcome = train(run + Arguments{"--dtype", dtype});
+    // A checkpoint takes no second copy.
+    const char* save_every = bytes == 14 ? "2" : "0";
+    const Outcome outcome = train(run + Arguments{"--dtype", dtype, "--save-every", save_every});
     ASSERT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_LT(outcome.peak_resident_bytes,
               bytes * parameters + kActivations + (16 << 20) + constant);

@@ -32,7 +32,8 @@ class DatasetTest : public Reading {
   /// A row of one token for each number, and a label after it.
   static std::string numbered(int first, int count) {
     std::string rows;
-    for (int i = first; i < first + count; ++i) rows += fmt::format("{{\"input_ids\": [{}, 0]}}\n", i);
+    for (int i = first; i < first + count; ++i)
+      rows += fmt::format("{{\"input_ids\": [{}, 0]}}\n", i);
     return rows;
   }
 };
@@ -166,7 +167,7 @@ TEST_F(DatasetTest, NamesTheLineAndFieldOfABadRow) {
   const std::string answer = R"("role": "assistant", "content": "A", )";
   const std::pair<std::string, std::string> cases[] = {
       {R"({"text": "a")", "not valid JSON: parse error at column 13"},
-      {"{\"text\": \"caf\xE9\"}", "the line is not UTF-8"},
+      {"{\"text\": \"caf\xE9\"}", "the text is not UTF-8"},
       {"[1]", "expected an object, found [1]"},
       {R"({"prompt": "a", "text": null})",
        "the row has `prompt`, `text` (empty). Expected `messages`"},
@@ -176,10 +177,12 @@ TEST_F(DatasetTest, NamesTheLineAndFieldOfABadRow) {
       {R"({"text": "a", "weight": 0.5})", "`weight`: expected 0 or 1, found 0.5"},
       {R"({"text": "a", "loss_mask": [0]})", "`loss_mask`: a mask goes with `input_ids`"},
       {R"({"Text": "a", "TEXT": "b"})", "the row has both `Text` and `TEXT`"},
-      {R"({"instruction": "a", "output": {"b": 1}})", "`output`: expected a string, found {\"b\":1}"},
+      {R"({"instruction": "a", "output": {"b": 1}})",
+       "`output`: expected a string, found {\"b\":1}"},
       {R"({"query": "a", "response": "b", "history": ["c"]})", "`history`: expected a list of ["},
       {R"({"conversations": [{"from": "me", "value": "a"}]})", "`conversations[0].from`: expected"},
-      {R"({"input_ids": [1, 0, 2], "attention_mask": [1, 0, 1]})", "`attention_mask`: expected one run"},
+      {R"({"input_ids": [1, 0, 2], "attention_mask": [1, 0, 1]})",
+       "`attention_mask`: expected one run"},
       {R"({"input_ids": [1, 0], "loss_mask": [1]})", "`loss_mask`: expected a 0 or a 1 for each"},
       {R"({"input_ids": []})", "`input_ids`: expected a list of one or more integers"},
       {R"({"input_ids": [1, 2.5]})", "`input_ids[1]`: expected an integer, found 2.5"},
@@ -199,7 +202,8 @@ TEST_F(DatasetTest, NamesTheLineAndFieldOfABadRow) {
       {message(R"("role": "assistant", "content": {"a": 1})"),
        "`messages[1].content`: expected a string"},
       {message(answer + R"("weight": 2)"), "`messages[1].weight`: expected 0 or 1"},
-      {message(R"("role": "user", "content": [{"type": "image"}])"), "`messages[1].content[0]`: expected a part"},
+      {message(R"("role": "user", "content": [{"type": "image"}])"),
+       "`messages[1].content[0]`: expected a part"},
       {message(answer + R"("tool_calls": [3])"), "`messages[1].tool_calls[0]`: expected an object"},
       {message(answer + R"("tool_calls": [{"name": "f", "arguments": "{"}])"),
        "`messages[1].tool_calls[0].arguments`: not valid JSON"},
@@ -230,8 +234,10 @@ TEST_F(DatasetTest, RecognisesEachShapeOfOneExchange) {
     EXPECT_THAT(shown(read(row)), ElementsAre(exchange("ab", "c"))) << row;
     EXPECT_THAT(warnings_, ElementsAre()) << row;
   }
-  EXPECT_THAT(shown(read(R"({"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": 5})")),
-              ElementsAre("<system\ns>\n" + exchange("a", "b") + exchange("c\n\nd", "5")));
+  EXPECT_THAT(
+      shown(read(
+          R"({"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": 5})")),
+      ElementsAre("<system\ns>\n" + exchange("a", "b") + exchange("c\n\nd", "5")));
 }
 
 TEST_F(DatasetTest, TakesTheColumnsThatAreNamed) {
@@ -258,12 +264,15 @@ TEST_F(DatasetTest, LabelsATokenThatIsPartlyCompletion) {
 }
 
 TEST_F(DatasetTest, LeavesOutWhatIsMaskedOrHasNoWeight) {
-  const std::string chat = R"({"messages": [{"role": "user", "content": "Q1"}, {"role": "assistant", "content": "A1"},)"
+  const std::string chat =
+      R"({"messages": [{"role": "user", "content": "Q1"}, {"role": "assistant", "content": "A1"},)"
       R"( {"role": "user", "content": "Q2"}, {"role": "assistant", "content": "A2", "weight": 0}]})";
-  EXPECT_THAT(shown(read(chat)), ElementsAre(exchange("Q1", "A1") + "<user\nQ2>\n<assistant\nA2>\n"));
+  EXPECT_THAT(shown(read(chat)),
+              ElementsAre(exchange("Q1", "A1") + "<user\nQ2>\n<assistant\nA2>\n"));
   options_.train_on = TrainOn::last;
   EXPECT_THAT(shown(read(chat)), ElementsAre(exchange("Q1", "A1")));
-  const Dataset data = read(R"({"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1]}
+  const Dataset data = read(
+      R"({"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1]}
       {"text": "a", "weight": 0}
       {"text": ""})");
   ASSERT_EQ(data.size(), 1);
@@ -289,8 +298,10 @@ TEST_F(DatasetTest, SplitsALongDocumentSoThatEachTokenIsPredictedOnce) {
 }
 
 TEST_F(DatasetTest, PassesArgumentsToATemplateOfOnesOwn) {
-  options_.read.chat_template = put("own.jinja",
-      "\xEF\xBB\xBF{{ 'off' if think is false else think }}\r\n{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}");
+  options_.read.chat_template =
+      put("own.jinja",
+          "\xEF\xBB\xBF{{ 'off' if think is false else think }}\r\n{% for m in messages "
+          "%}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}");
   const std::string row = R"({"question": "a", "answer": "b")";
   options_.read.template_args = {{"think", "false"}, {"thnk", "1"}};
   EXPECT_THAT(shown(read(row + "}\n" + row + R"(, "chat_template_kwargs": {"think": "hard"}})")),
@@ -303,7 +314,8 @@ TEST_F(DatasetTest, PassesArgumentsToATemplateOfOnesOwn) {
 TEST_F(DatasetTest, TrainsEachOfQwen3sAnswersAsItIsServed) {
   options_.read.chat_template = shared_dir() / "reference/text/templates/qwen3.jinja";
   SKIP_WITHOUT(options_.read.chat_template);
-  const std::string chat = R"({"messages": [{"role": "user", "content": "Q1"},)"
+  const std::string chat =
+      R"({"messages": [{"role": "user", "content": "Q1"},)"
       R"( {"role": "assistant", "content": [{"type": "thinking", "thinking": "T1"}, {"type": "text", "text": "A1"}]},)"
       R"( {"role": "user", "content": "Q2"}, {"role": "assistant", "content": "A2"}]})";
   const std::string empty = "<think>\n\n</think>\n\n";
@@ -316,17 +328,22 @@ TEST_F(DatasetTest, TrainsEachOfQwen3sAnswersAsItIsServed) {
   EXPECT_EQ(shown(read(chat))[1], earlier + "<user\nQ2>\n<assistant\n" + empty + "[A2>]\n");
 
   const std::string call = R"({"name": "f", "arguments": {"z": 1, "a": 2}})";
-  const Json sharegpt = {{"conversations", {{{"from", "human"}, {"value", "Q"}}, {{"from", "function_call"}, {"value", call}},
-                                            {{"from", "observation"}, {"value", "R"}}, {{"from", "gpt"}, {"value", "A"}}}},
+  const Json sharegpt = {{"conversations",
+                          {{{"from", "human"}, {"value", "Q"}},
+                           {{"from", "function_call"}, {"value", call}},
+                           {{"from", "observation"}, {"value", "R"}},
+                           {{"from", "gpt"}, {"value", "A"}}}},
                          {"tools", R"([{"name": "f"}])"}};
   options_.read.split_turns = false;
   EXPECT_THAT(shown(read(sharegpt.dump()))[0],
               testing::AllOf(HasSubstr(R"({"type": "function", "function": {"name": "f"}})"),
-                             HasSubstr("[<tool_call>\n" + call + "\n</tool_call>>]\n<user\n<tool_response>\nR\n")));
+                             HasSubstr("[<tool_call>\n" + call +
+                                       "\n</tool_call>>]\n<user\n<tool_response>\nR\n")));
 }
 
 TEST_F(DatasetTest, MixesPartsByTheirWeightsAndReachesEveryRow) {
-  const Dataset data = read_source({.file = put("a.jsonl", numbered(0, 3)), .weight = 2,
+  const Dataset data = read_source({.file = put("a.jsonl", numbered(0, 3)),
+                                    .weight = 2,
                                     .more = {{put("b.jsonl", numbered(10, 8)), 0.25}}});
   BatchOrder order(data, 8, 1);
   EXPECT_EQ(order.count_batches(4), 4);
@@ -342,7 +359,8 @@ TEST_F(DatasetTest, MixesPartsByTheirWeightsAndReachesEveryRow) {
 TEST_F(DatasetTest, HoldsOutWholeRowsAndNoneTwice) {
   options_.max_length = 4;
   std::string rows;
-  for (char letter = 'A'; letter < 'U'; ++letter) rows += fmt::format("{{\"text\": \"{}\"}}\n", std::string(12, letter));
+  for (char letter = 'A'; letter < 'U'; ++letter)
+    rows += fmt::format("{{\"text\": \"{}\"}}\n", std::string(12, letter));
   Dataset data = read(rows);
   const std::int64_t pieces = data.size();
   const Dataset held = data.hold_out(0.25);

@@ -31,7 +31,9 @@ std::string replaced(const std::string& text, std::string_view from, std::string
 std::string utf16(const std::string& text, bool is_big_endian) {
   std::string bytes;
   for (const char letter : replaced(replaced(text, "é", "\xE9"), "😀", "\1\2")) {
-    const int unit = letter == 1 ? 0xD83D : letter == 2 ? 0xDE00 : static_cast<unsigned char>(letter);
+    const int unit = letter == 1   ? 0xD83D
+                     : letter == 2 ? 0xDE00
+                                   : static_cast<unsigned char>(letter);
     bytes += static_cast<char>(is_big_endian ? unit >> 8 : unit);
     bytes += static_cast<char>(is_big_endian ? unit : unit >> 8);
   }
@@ -64,7 +66,9 @@ class Formats : public Reading {
                                     gzipped("\xFF\xFE" + utf16(crlf, false)),
                                     gzipped(text.substr(0, half)) + gzipped(text.substr(half))};
     for (const std::string& variant : variants)
-      EXPECT_EQ(shown(read_path(put(name, variant))), rows) << name << ' ' << &variant - variants << '\n' << text;
+      EXPECT_EQ(shown(read_path(put(name, variant))), rows)
+          << name << ' ' << &variant - variants << '\n'
+          << text;
   }
 
   Texts rows_of(const std::string& name, const std::string& text) {
@@ -81,9 +85,11 @@ TEST_F(Formats, JsonInAnyLayoutGivesTheSameRows) {
   const std::string first = R"({"question": "a, \"b\"; é", "answer": "one\n\ntwo 😀"})";
   const std::string second = R"({"Question ": "c", "ANSWER": 4})";
   const std::string spread = "{\n  \"question\": \"c\",\n  \"answer\": \"4\"\n}";
-  for (const char* layout : {"{0}\n{1}\n", "{0}\n\n  {1} \n", "[{0}, {1}]\n", "[\n  {0},\n  {2}\n]\n",
-                             "[{0}]\n[{1}]\n", "{0}{1}\n", "{0},\n{1},\n"}) {
-    expect_in_any_encoding("rows.json", fmt::format(fmt::runtime(layout), first, second, spread), two_);
+  for (const char* layout :
+       {"{0}\n{1}\n", "{0}\n\n  {1} \n", "[{0}, {1}]\n", "[\n  {0},\n  {2}\n]\n", "[{0}]\n[{1}]\n",
+        "{0}{1}\n", "{0},\n{1},\n"}) {
+    expect_in_any_encoding("rows.json", fmt::format(fmt::runtime(layout), first, second, spread),
+                           two_);
   }
   expect_in_any_encoding("rows.jsonl", spread + '\n' + first + '\n', {two_[1], two_[0]});
   for (const char* misnamed : {"rows", "rows.txt", "rows.csv"})
@@ -92,14 +98,16 @@ TEST_F(Formats, JsonInAnyLayoutGivesTheSameRows) {
 
 TEST_F(Formats, TablesWithAnySeparatorAndHeaderGiveTheSameRows) {
   const std::string rows = "\"a, \"\"b\"\"; é\"~\"one\n\ntwo 😀\"\nc~4\n";
-  const std::string tables[] = {"question~answer\n" + rows,
-                                " Question ~\"ANSWER\"\n" + rows,
-                                "Export, of March~~\n~~\n\nquestion~answer~\n" + rows + "~~\n",
-                                "sep=~\nquestion~answer\n" + replaced(rows, "\nc~4", "~\nc~4~~"),
-                                "question~answer~note\n" + rows,
-                                "~question~answer\n0~" + replaced(rows, "\nc", "\n1~c"),
-                                "question~ answer\n" + replaced(rows, "~", "~ "),
-                                "question~answer\n" + replaced(rows, "\nc", "\nquestion~answer\nc")};
+  const std::string tables[] = {
+      "question~answer\n" + rows,
+      " Question ~\"ANSWER\"\n" + rows,
+      "Export, of March~~\n~~\n\nquestion~answer~\n" + rows + "~~\n",
+      "sep=~\nquestion~answer\n" + replaced(rows, "\nc~4", "~\nc~4~~"),
+      "question~answer~note\n" + rows,
+      "~question~answer\n0~" + replaced(rows, "\nc", "\n1~c"),
+      "question~ answer\n" + replaced(rows, "~", "~ "),
+      "question~ answer\n" + replaced(rows, "~4", "~ 4"),
+      "question~answer\n" + replaced(rows, "\nc", "\nquestion~answer\nc")};
   for (const std::string& table : tables) {
     for (const char* separator : {",", ";", "\t", "|"})
       expect_in_any_encoding("rows.csv", replaced(table, "~", separator), two_);
@@ -118,8 +126,11 @@ TEST_F(Formats, CellsKeepWhatIsTheirs) {
               ElementsAre(exchange("\"Hi\" I said", "\"so"), exchange("b", "c")));
   EXPECT_THAT(rows_of("a.csv", "instruction,input,output\na,,b\nc,d,\ne,f,007\n"),
               ElementsAre(exchange("a", "b"), exchange("e\n\nf", "007")));
-  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("1 of 3 rows passed over, as `output` is empty (first at line 3)")));
-  EXPECT_EQ(to_vector(read_path(put("a.csv", "input_ids\n\"[1, 2]\"\n"))[0].input_ids), (Ids{1, 2}));
+  EXPECT_THAT(
+      warnings_,
+      ElementsAre(HasSubstr("1 of 3 rows passed over, as `output` is empty (first at line 3)")));
+  EXPECT_EQ(to_vector(read_path(put("a.csv", "input_ids\n\"[1, 2]\"\n"))[0].input_ids),
+            (Ids{1, 2}));
 }
 
 TEST_F(Formats, PlainTextEndsADocumentWhereAsked) {
@@ -160,6 +171,7 @@ TEST_F(Formats, WhatIsAmbiguousOrBrokenIsNamed) {
       {"a.json", "[{\"text\": \"a\"},\n", "cut short"},
       {"a.json", "[{\"text\": \"a\"},\n{\"text\": \"b", "line 2: not valid JSON"},
       {"a.json", R"({"data": [{"text": "a"}]})", "the row has `data`"},
+      {"a.json", "```json\n[]\n```", "a Markdown fence or a comment"},
       {"a.csv", "frage,antwort\na,b\n", "'frage,antwort'. Expected"},
       {"a.csv", "id,kind\n1,text\n2,image\n", "found no header"},
       {"a.csv", "text,text\na,b\n", "two columns are named `text`"},
@@ -184,8 +196,10 @@ TEST_F(Formats, WhatIsAmbiguousOrBrokenIsNamed) {
 }
 
 TEST_F(Formats, BadRowsAreSkippedOnlyWhenAsked) {
-  const std::string rows = "{\"text\": \"lost\n{\"text\": \"a\"}\n{\"text\": []}\n{\"text\": \"b\"}\n";
-  EXPECT_THAT(error(rows), AllOf(HasSubstr("line 1: not valid JSON"), HasSubstr("--skip-bad-rows")));
+  const std::string rows =
+      "{\"text\": \"lost\n{\"text\": \"a\"}\n{\"text\": []}\n{\"text\": \"b\"}\n";
+  EXPECT_THAT(error(rows),
+              AllOf(HasSubstr("line 1: not valid JSON"), HasSubstr("--skip-bad-rows")));
   options_.read.skip_bad_rows = true;
   EXPECT_THAT(shown(read(rows)), ElementsAre("[a>]", "[b>]"));
   EXPECT_THAT(warnings_, ElementsAre(HasSubstr("line 1: "), HasSubstr("line 3: `text`"),
@@ -193,7 +207,8 @@ TEST_F(Formats, BadRowsAreSkippedOnlyWhenAsked) {
   EXPECT_THAT(rows_of("a.csv", "id,text\n1,\"a\n2,b\n3,c,d\n"), ElementsAre("[b>]"));
   EXPECT_THAT(error("{}\n"), HasSubstr("no row can be used"));
   options_.read.chat_template = put("broken.jinja", "{% if %}");
-  EXPECT_THAT(error("{\"text\": \"a\"}\n{\"question\": \"a\", \"answer\": \"b\"}"), HasSubstr("broken.jinja"));
+  EXPECT_THAT(error("{\"text\": \"a\"}\n{\"question\": \"a\", \"answer\": \"b\"}"),
+              HasSubstr("broken.jinja"));
 }
 
 TEST_F(Formats, FoldersAndGlobsAreReadInOrderAndByTheirSplits) {
@@ -216,20 +231,24 @@ TEST_F(Formats, ParquetAndArrowGiveTheRowsOfTheirJson) {
   SKIP_WITHOUT_ARROW();
   const fs::path tables = fixtures_dir() / "tables";
   options_.read.chat_template = put("calls.jinja",
-      "{% for m in messages %}<|im_start|>{{ m.content }}{{ m.get('tool_calls') | tojson }}<|im_end|>{% endfor %}");
+                                    "{% for m in messages %}<|im_start|>{{ m.content }}{{ "
+                                    "m.get('tool_calls') | tojson }}<|im_end|>{% endfor %}");
   const Texts chats = shown(read_path(tables / "chats.jsonl"));
   EXPECT_THAT(chats[1], HasSubstr(R"({"a": 1, "b": 2.0, "exact": true})"));
   for (const char* name : {"chats.parquet", "chats_stream.arrow", "chats_file.arrow"}) {
     EXPECT_EQ(shown(read_path(tables / name)), chats) << name;
     EXPECT_THAT(warnings_, ElementsAre(HasSubstr("`image`, which is not used (first at row 1)")));
   }
-  EXPECT_EQ(read_path(tables / "ids.parquet").checksum(), read_path(tables / "ids.jsonl").checksum());
+  EXPECT_EQ(read_path(tables / "ids.parquet").checksum(),
+            read_path(tables / "ids.jsonl").checksum());
   options_.read.chat_template.clear();
-  EXPECT_THAT(shown(read_path(tables / "numbers.parquet")), ElementsAre(exchange("b", "4"), exchange("a", "6")));
+  EXPECT_THAT(shown(read_path(tables / "numbers.parquet")),
+              ElementsAre(exchange("b", "4"), exchange("a", "6")));
 
   const std::string whole = read_file(tables / "chats.parquet");
   EXPECT_THAT(refusal("a.parquet", whole.substr(0, whole.size() - 1)), HasSubstr("cut short"));
-  EXPECT_THAT(refusal("a.parquet", replaced(whole, "assistant", "assistanT")), HasSubstr("damaged"));
+  EXPECT_THAT(refusal("a.parquet", replaced(whole, "assistant", "assistanT")),
+              HasSubstr("damaged"));
   EXPECT_THAT(refusal("a.gz", gzipped(whole)), HasSubstr("Parquet"));
 }
 
@@ -269,7 +288,8 @@ TEST_F(Cache, ServesOnlyTheSameDataReadInTheSameWay) {
 
   const fs::path copy = folder_ / "model";
   fs::copy(options_.model_dir, copy);
-  const std::string dated = "{{ strftime_now('%d') }}{% for m in messages %}{{ m.content }}{% endfor %}";
+  const std::string dated =
+      "{{ strftime_now('%d') }}{% for m in messages %}{{ m.content }}{% endfor %}";
   const std::function<void()> changes[] = {
       [&] { options_.max_length = 500; },
       [&] { options_.train_on = TrainOn::all; },
@@ -357,8 +377,34 @@ class Fuzz : public Formats {
   std::size_t below(std::size_t count) { return random_() % count; }
 
   std::string mutated(const Texts& seeds) {
-    static const Texts kPieces = {"\"", "\n", "\r", "\t", ",", " ", "{", "}", "[", "]", "{}", "[]", "\\",
-        "null", "true", "0", "-1", "1e999", "9223372036854775807", "\xFF", "\0"s, "é", "\"\"", "(", ")", "|", "%", ":"};
+    static const Texts kPieces = {"\"",
+                                  "\n",
+                                  "\r",
+                                  "\t",
+                                  ",",
+                                  " ",
+                                  "{",
+                                  "}",
+                                  "[",
+                                  "]",
+                                  "{}",
+                                  "[]",
+                                  "\\",
+                                  "null",
+                                  "true",
+                                  "0",
+                                  "-1",
+                                  "1e999",
+                                  "9223372036854775807",
+                                  "\xFF",
+                                  "\0"s,
+                                  "é",
+                                  "\"\"",
+                                  "(",
+                                  ")",
+                                  "|",
+                                  "%",
+                                  ":"};
     std::string text = seeds[below(seeds.size())];
     for (std::size_t changes = 1 + below(3); changes > 0; --changes) {
       const std::string& other = seeds[below(seeds.size())];
@@ -370,7 +416,8 @@ class Fuzz : public Formats {
         length = text.find('"', at + 1) + 1 - at;
       }
       text.replace(at, length,
-                   below(3) == 0 ? other.substr(below(other.size()), below(30)) : kPieces[below(kPieces.size())]);
+                   below(3) == 0 ? other.substr(below(other.size()), below(30))
+                                 : kPieces[below(kPieces.size())]);
     }
     return text;
   }
@@ -380,26 +427,33 @@ class Fuzz : public Formats {
 
 TEST_F(Fuzz, Rows) {
   options_.max_length = 40;
-  fuzz({R"([{"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "{\"name\": \"f\"}"}], "system": "s", "tools": [{"name": "f"}]}])",
-        R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b", "weight": 1, "function_call": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}], "chat_template_kwargs": {"a": "b"}})",
-        "{\"instruction\": \"a\", \"input\": \"\", \"output\": \"b\", \"history\": [[\"c\", \"d\"]]}\n{\"text\": \"a\", \"weight\": \"1\"}",
-        R"({"prompt": [{"role": "user", "content": "a"}], "completion": "b", "system": "c"})",
-        R"({"input_ids": [1, 2], "labels": "[1, 2]", "attention_mask": "[0, 1]", "loss_mask": [1, 1]})",
-        "Title\nid, question, answer\n1, \"a \"\"b\"\"\nc\", d\n", "prompt\tcompletion\n\"a\" b\tc\n",
-        "\xFF\xFE" + utf16("text\r\n😀\r\n", false), gzipped("text\na\n")},
-       [&](const std::string& text) {
-         options_.read.split_turns = text.size() % 2 == 0;
-         read_path(put(text.size() % 5 == 0 ? "rows.txt" : "rows.csv", text));
-       });
+  fuzz(
+      {R"([{"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "{\"name\": \"f\"}"}], "system": "s", "tools": [{"name": "f"}]}])",
+       R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b", "weight": 1, "function_call": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}], "chat_template_kwargs": {"a": "b"}})",
+       "{\"instruction\": \"a\", \"input\": \"\", \"output\": \"b\", \"history\": [[\"c\", "
+       "\"d\"]]}\n{\"text\": \"a\", \"weight\": \"1\"}",
+       R"({"prompt": [{"role": "user", "content": "a"}], "completion": "b", "system": "c"})",
+       R"({"input_ids": [1, 2], "labels": "[1, 2]", "attention_mask": "[0, 1]", "loss_mask": [1, 1]})",
+       "Title\nid, question, answer\n1, \"a \"\"b\"\"\nc\", d\n",
+       "prompt\tcompletion\n\"a\" b\tc\n", "\xFF\xFE" + utf16("text\r\n😀\r\n", false),
+       gzipped("text\na\n")},
+      [&](const std::string& text) {
+        options_.read.split_turns = text.size() % 2 == 0;
+        read_path(put(text.size() % 5 == 0 ? "rows.txt" : "rows.csv", text));
+      });
 }
 
 TEST_F(Fuzz, Templates) {
-  const std::string loop = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ ~ }}<|im_end|>{% endfor %}";
+  const std::string loop =
+      "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ ~ }}<|im_end|>{% endfor %}";
   fuzz({replaced(loop, "~", "m.content.split('x')[-1] | trim") + "{{ tools | tojson(indent=2) }}",
-        "{% macro f(a, b=2) %}{{ a * b }}{% endmacro %}" + replaced(loop, "~", "f(m['content'][::-1][::-1], 1)"),
-        "{% set n = namespace(i=3) %}{% for i in range(1, 9, 2) if i is odd %}{% set n.i = n.i ** 2 // i % 7 %}{% endfor %}" +
+        "{% macro f(a, b=2) %}{{ a * b }}{% endmacro %}" +
+            replaced(loop, "~", "f(m['content'][::-1][::-1], 1)"),
+        "{% set n = namespace(i=3) %}{% for i in range(1, 9, 2) if i is odd %}{% set n.i = n.i ** "
+        "2 // i % 7 %}{% endfor %}" +
             replaced(loop, "~", "'%s %5d' % (m.content, loop.index0)"),
-        replaced(loop, "~", "[m] | map(attribute='content') | join(',') | indent(2) | replace('a', 'a', 1)") +
+        replaced(loop, "~",
+                 "[m] | map(attribute='content') | join(',') | indent(2) | replace('a', 'a', 1)") +
             "{{ strftime_now('%d %b') }}{{ {'a': 1.5} | dictsort }}{{ '{} {}'.format(1, 2) }}"},
        [&](const std::string& text) {
          options_.read.chat_template = put("own.jinja", text);
@@ -415,13 +469,15 @@ TEST_F(Fuzz, Tokenizers) {
 }
 
 TEST_F(Fuzz, Safetensors) {
-  fuzz({R"({"a": {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]}, "b": {"dtype": "BF16", "shape": [], "data_offsets": [8, 10]}, "__metadata__": {"format": "pt"}})"},
-       [&](const std::string& header) {
-         std::string size(8, '\0');
-         size[0] = static_cast<char>(header.size());
-         const auto reader = SafetensorsReader::open_file(put("a.safetensors", size + header + "0123456789"));
-         for (const StoredTensor& tensor : reader.tensors()) reader.read(tensor);
-       });
+  fuzz(
+      {R"({"a": {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]}, "b": {"dtype": "BF16", "shape": [], "data_offsets": [8, 10]}, "__metadata__": {"format": "pt"}})"},
+      [&](const std::string& header) {
+        std::string size(8, '\0');
+        size[0] = static_cast<char>(header.size());
+        const auto reader =
+            SafetensorsReader::open_file(put("a.safetensors", size + header + "0123456789"));
+        for (const StoredTensor& tensor : reader.tensors()) reader.read(tensor);
+      });
 }
 
 }  // namespace

@@ -57,8 +57,9 @@ class Reading : public testing::Test {
         const std::string part = text_of(row.input_ids.subspan(begin, end - begin));
         text += is_label ? '[' + part + ']' : part;
       }
-      for (const auto& [from, to] :
-           {std::pair<std::string, std::string>("<|begin|>", ""), {"<|im_start|>", "<"}, {"<|im_end|>", ">"}}) {
+      for (const auto& [from, to] : {std::pair<std::string, std::string>("<|begin|>", ""),
+                                     {"<|im_start|>", "<"},
+                                     {"<|im_end|>", ">"}}) {
         for (auto at = text.find(from); at != text.npos; at = text.find(from))
           text.replace(at, from.size(), to);
       }

@@ -16,8 +16,8 @@
 #include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tools/data/dataset.h"
-#include "rondo/tools/train/trainer.h"
 #include "rondo/tools/data/read_dataset.h"
+#include "rondo/tools/train/trainer.h"
 
 namespace {
 

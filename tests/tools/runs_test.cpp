@@ -29,7 +29,8 @@ std::string course_of(const fs::path& out) {
     line.erase("images_per_second");
     course += line.dump() + '\n';
   }
-  return course + std::to_string(std::hash<std::string>()(read_file(out / "model/model.safetensors")));
+  return course +
+         std::to_string(std::hash<std::string>()(read_file(out / "model/model.safetensors")));
 }
 
 void flip_a_bit(const fs::path& file, std::size_t from_end) {
@@ -43,8 +44,9 @@ class Runs : public testing::Test {
   Runs() { write_random_rows(data_, 10, 4, 12, 32); }
 
   Arguments command(const Arguments& more) const {
-    return Arguments{"train", "--model", model_, "--data", data_, "--out", out_, "--batch-size", "2",
-                     "--lr", "1e-2", "--steps", "15"} + more;
+    return Arguments{"train",        "--model", model_, "--data", data_,     "--out", out_,
+                     "--batch-size", "2",       "--lr", "1e-2",   "--steps", "15"} +
+           more;
   }
   Outcome run(const Arguments& more, const Arguments& launcher = {}) const {
     return run_rondo(command(more + Arguments{"--devices", "cpu"}), launcher);
@@ -68,8 +70,14 @@ class Runs : public testing::Test {
 
   /// Through the library, until it has reported that step. One more may be under way then.
   TrainResult train_until(std::int64_t last, Flags flags) const {
-    flags.insert({{"data", data_}, {"out", out_}, {"batch-size", "2"}, {"lr", "1e-2"}, {"steps", "15"},
-                  {"devices", "cpu"}, {"resume", "true"}, {"save-dtype", "fp32"}});
+    flags.insert({{"data", data_},
+                  {"out", out_},
+                  {"batch-size", "2"},
+                  {"lr", "1e-2"},
+                  {"steps", "15"},
+                  {"devices", "cpu"},
+                  {"resume", "true"},
+                  {"save-dtype", "fp32"}});
     TrainOptions options{.job = {.model = model_}};
     for (const auto& [name, value] : flags) set_flag(options, name, value);
     std::int64_t reported = 0;
@@ -95,7 +103,9 @@ class Runs : public testing::Test {
     fs::remove_all(out_);
   }
 
-  fs::path checkpoint(std::int64_t step) const { return out_ / fmt::format("checkpoints/step-{}", step); }
+  fs::path checkpoint(std::int64_t step) const {
+    return out_ / fmt::format("checkpoints/step-{}", step);
+  }
   std::set<std::string> checkpoints() const {
     std::set<std::string> names;
     for (const auto& entry : fs::directory_iterator(out_ / "checkpoints"))
@@ -113,15 +123,19 @@ TEST_F(Runs, GoOnFromAStopInEveryDtypeAndUpdateMode) {
   for (const char* dtype : {"fp32", "bf16", "fp16"}) {
     for (const char* update : {"exact", "async"}) {
       expect_no_trace_of_stops({{"dtype", dtype}, {"update", update}});
-      expect_no_trace_of_stops({{"dtype", dtype}, {"update", update}, {"eval-fraction", "0.2"},
-                                {"eval-every", "3"}, {"micro-batches", "2"}});
+      expect_no_trace_of_stops({{"dtype", dtype},
+                                {"update", update},
+                                {"eval-fraction", "0.2"},
+                                {"eval-every", "3"},
+                                {"micro-batches", "2"}});
     }
   }
 }
 
 TEST_F(Runs, GoOnFromAStopWhileTheLossScaleFalls) {
   for (const char* update : {"exact", "async"})
-    expect_no_trace_of_stops({{"dtype", "fp16"}, {"update", update}, {"loss-scale", "16777216"}, {"steps", "30"}});
+    expect_no_trace_of_stops(
+        {{"dtype", "fp16"}, {"update", update}, {"loss-scale", "16777216"}, {"steps", "30"}});
 }
 
 TEST_F(Runs, GoOnFromAStopWithEveryOptimizer) {
@@ -143,12 +157,14 @@ TEST_F(Runs, GoOnFromAStopInMixedDataAndInImages) {
     expect_no_trace_of_stops({{"batch-size", "3"}, {"update", update}, {"eval-fraction", "0.2"}});
   train_until(INT64_MAX, {{"save-every", "15"}});
   export_checkpoint({out_, scratch_ / "export"});
-  EXPECT_EQ(evaluate({.model = scratch_ / "export", .data = data_, .runtime = {.devices = "cpu"}}).loss,
-            evaluate({.model = out_ / "model", .data = data_, .runtime = {.devices = "cpu"}}).loss);
+  EXPECT_EQ(
+      evaluate({.model = scratch_ / "export", .data = data_, .runtime = {.devices = "cpu"}}).loss,
+      evaluate({.model = out_ / "model", .data = data_, .runtime = {.devices = "cpu"}}).loss);
 }
 
 TEST_F(Runs, KeepUpdatesTooSmallForBf16AcrossResumes) {
-  const Flags flags = {{"dtype", "bf16"}, {"lr", "1e-5"}, {"steps", "1000"}, {"schedule", "constant"}};
+  const Flags flags = {
+      {"dtype", "bf16"}, {"lr", "1e-5"}, {"steps", "1000"}, {"schedule", "constant"}};
   const auto movement = [&] {
     const Tensor norm = read_tensors(out_ / "model")["model.norm.weight"];
     fs::remove_all(out_);
@@ -169,8 +185,8 @@ TEST_F(Runs, KeepUpdatesTooSmallForBf16AcrossResumes) {
 TEST_F(Runs, SurviveAHundredKillsAtRandomMoments) {
   std::mt19937 random(0);
   for (const char* update : {"exact", "async"}) {
-    const Arguments flags = {"--update", update, "--dtype", "bf16", "--save-dtype", "fp32",
-                             "--eval-data", data_, "--eval-every", "4", "--resume"};
+    const Arguments flags = {"--update",    update, "--dtype",      "bf16", "--save-dtype", "fp32",
+                             "--eval-data", data_,  "--eval-every", "4",    "--resume"};
     const Arguments saving = flags + Arguments{"--save-every", "2", "--keep", "1"};
     const std::string expected = unbroken(flags);
     const auto began = std::chrono::steady_clock::now();
@@ -179,7 +195,8 @@ TEST_F(Runs, SurviveAHundredKillsAtRandomMoments) {
     int resumed = 0;
     for (int killed = 0; killed < 50; fs::remove_all(out_)) {
       const double seconds = std::uniform_real_distribution(0.001, whole.count())(random);
-      if (run(saving, {"timeout", "-s", "KILL", fmt::format("{:.4f}", seconds)}).status == 0) continue;
+      if (run(saving, {"timeout", "-s", "KILL", fmt::format("{:.4f}", seconds)}).status == 0)
+        continue;
       ++killed;
       const std::string log = succeed(saving).err;
       ASSERT_THAT(log, Not(HasSubstr("warning")));
@@ -195,14 +212,17 @@ TEST_F(Runs, SaveAtASignalAndKeepOthersOutOfTheirFolder) {
   const Arguments endless = {"--steps", "100000000", "--schedule", "constant", "--resume"};
   for (const auto& [signal, status] : {std::pair("INT", 130), std::pair("TERM", 143)}) {
     const std::string script = fmt::format(
-        R"("$@" & until [ -s "$0" ]; do sleep 0.01; done; "$@" --overwrite; kill -{} $!; wait $!)", signal);
-    const Outcome outcome = run(endless + Arguments{"--json"}, {"bash", "-c", script, out_ / "metrics.jsonl"});
+        R"("$@" & until [ -s "$0" ]; do sleep 0.01; done; "$@" --overwrite; kill -{} $!; wait $!)",
+        signal);
+    const Outcome outcome =
+        run(endless + Arguments{"--json"}, {"bash", "-c", script, out_ / "metrics.jsonl"});
     EXPECT_EQ(outcome.status, status) << outcome.err;
     EXPECT_THAT(outcome.err, HasSubstr("is in use by another run"));
     const Json result = Json::parse(outcome.out);
     EXPECT_EQ(result.at("stopped"), true);
     EXPECT_EQ(result.at("checkpoint"), checkpoint(result.at("steps")).string());
-    const Arguments longer = endless + Arguments{"--steps", std::to_string(result["steps"].get<int>() + 3)};
+    const Arguments longer =
+        endless + Arguments{"--steps", std::to_string(result["steps"].get<int>() + 3)};
     EXPECT_THAT(succeed(longer).err, HasSubstr("--steps was 100000000"));
     const std::string course = course_of(out_);
     fs::remove_all(out_);
@@ -212,8 +232,10 @@ TEST_F(Runs, SaveAtASignalAndKeepOthersOutOfTheirFolder) {
 
 TEST_F(Runs, ExitAtASecondSignal) {
   data_ = scratch_ / "pipe";  // which it waits on for ever
-  const Outcome outcome = run({}, {"bash", "-c",
-      R"(mkfifo "$0"; "$@" & exec 3>"$0"; while kill -TERM $!; do sleep 0.1; done; wait $!)", data_});
+  const Outcome outcome = run(
+      {}, {"bash", "-c",
+           R"(mkfifo "$0"; "$@" & exec 3>"$0"; while kill -TERM $!; do sleep 0.1; done; wait $!)",
+           data_});
   EXPECT_EQ(outcome.status, 143);
   EXPECT_THAT(outcome.err, HasSubstr("a second signal exits at once"));
 }
@@ -231,8 +253,8 @@ TEST_F(Runs, KeepTheCheckpointsThatWereAskedFor) {
 
   // It learns ten rows by heart, so its loss on others soon rises.
   write_file(scratch_ / "other.jsonl", R"({"input_ids": [9, 8, 7, 6, 5, 4, 3, 2, 1]})");
-  succeed({"--overwrite", "--eval-data", scratch_ / "other.jsonl", "--eval-every", "2", "--steps", "40",
-           "--keep", "1", "--keep-best"});
+  succeed({"--overwrite", "--eval-data", scratch_ / "other.jsonl", "--eval-every", "2", "--steps",
+           "40", "--keep", "1", "--keep-best"});
   std::map<double, std::int64_t> steps;
   for (const Json& line : read_json_lines(out_ / "metrics.jsonl")) {
     if (line.contains("eval_loss") && line["step"] > 0) steps[line["eval_loss"]] = line["step"];
@@ -241,40 +263,54 @@ TEST_F(Runs, KeepTheCheckpointsThatWereAskedFor) {
   const auto [loss, best] = *steps.begin();
   ASSERT_LT(best, 40);
   EXPECT_EQ(checkpoints(), (std::set<std::string>{std::to_string(best), "40"}));
-  EXPECT_EQ(export_checkpoint({.run = out_, .out = scratch_ / "best", .best = true, .save_dtype = DType::fp32}), best);
-  EXPECT_EQ(evaluate({.model = scratch_ / "best", .data = scratch_ / "other.jsonl", .runtime = {.devices = "cpu"}}).loss, loss);
+  EXPECT_EQ(export_checkpoint(
+                {.run = out_, .out = scratch_ / "best", .best = true, .save_dtype = DType::fp32}),
+            best);
+  EXPECT_EQ(evaluate({.model = scratch_ / "best",
+                      .data = scratch_ / "other.jsonl",
+                      .runtime = {.devices = "cpu"}})
+                .loss,
+            loss);
 }
 
 TEST_F(Runs, ExportWhatARunThatEndedThereWouldSave) {
   model_ = fixtures_dir() / "models/qwen3_yarn";
   for (const char* dtype : {"bf16", "fp16", "fp32"}) {
-    const Arguments flags = {"--dtype", dtype, "--update", "async", "--schedule", "constant", "--overwrite"};
+    const Arguments flags = {"--dtype",    dtype,      "--update",   "async",
+                             "--schedule", "constant", "--overwrite"};
     succeed(flags + Arguments{"--save-every", "6"});
     const Arguments export_six = {"export", out_, "--step", "6", "--out", scratch_ / dtype};
     ASSERT_EQ(run_rondo(export_six).status, 0);
     EXPECT_THAT(refusal(export_six), HasSubstr("--overwrite"));
     EXPECT_EQ(run_rondo(export_six + Arguments{"--overwrite"}).status, 0);
-    EXPECT_THAT(refusal({"export", out_, "--step", "7", "--out", scratch_ / "none"}), HasSubstr("6, 12, 15"));
-    EXPECT_THAT(refusal({"export", out_, "--out", checkpoint(6), "--overwrite"}), HasSubstr("is a checkpoint"));
+    EXPECT_THAT(refusal({"export", out_, "--step", "7", "--out", scratch_ / "none"}),
+                HasSubstr("6, 12, 15"));
+    EXPECT_THAT(refusal({"export", out_, "--out", checkpoint(6), "--overwrite"}),
+                HasSubstr("is a checkpoint"));
     succeed(flags + Arguments{"--steps", "6"});
     for (const auto& entry : fs::directory_iterator(out_ / "model"))
-      EXPECT_TRUE(read_file(scratch_ / dtype / entry.path().filename()) == read_file(entry)) << entry;
+      EXPECT_TRUE(read_file(scratch_ / dtype / entry.path().filename()) == read_file(entry))
+          << entry;
   }
-  EXPECT_THAT(refusal({"export", out_, "--out", scratch_ / "none"}), HasSubstr("has no checkpoint"));
+  EXPECT_THAT(refusal({"export", out_, "--out", scratch_ / "none"}),
+              HasSubstr("has no checkpoint"));
 }
 
 TEST_F(Runs, FallBackFromACheckpointThatIsDamagedAnywhere) {
-  const Arguments flags = {"--save-every", "10", "--resume", "--update", "async", "--save-dtype", "fp32"};
+  const Arguments flags = {"--save-every", "10",           "--resume", "--update",
+                           "async",        "--save-dtype", "fp32"};
   succeed(flags);
   const std::string expected = course_of(out_);
-  for (const char* name : {"model.safetensors", "optimizer.safetensors", "config.json", "checkpoint.json"}) {
+  for (const char* name :
+       {"model.safetensors", "optimizer.safetensors", "config.json", "checkpoint.json"}) {
     const fs::path file = checkpoint(15) / name;
     const std::function<void()> harms[] = {[&] { flip_a_bit(file, 9); },
                                            [&] { fs::resize_file(file, fs::file_size(file) / 2); },
                                            [&] { fs::remove(file); }};
     for (const auto& harm : harms) {
       harm();
-      EXPECT_THAT(succeed(flags).err, AllOf(HasSubstr("warning: " + file.string()), HasSubstr("step 10 is used")));
+      EXPECT_THAT(succeed(flags).err,
+                  AllOf(HasSubstr("warning: " + file.string()), HasSubstr("step 10 is used")));
       EXPECT_EQ(course_of(out_), expected);
     }
   }
@@ -286,10 +322,12 @@ TEST_F(Runs, FallBackFromACheckpointThatIsDamagedAnywhere) {
 }
 
 TEST_F(Runs, TrainOnWhenASaveFailsAndKeepTheCheckpointBefore) {
-  const Arguments flags = {"--save-every", "3", "--keep", "1", "--resume", "--schedule", "constant"};
+  const Arguments flags = {"--save-every", "3",          "--keep",  "1",
+                           "--resume",     "--schedule", "constant"};
   const std::string expected = unbroken(flags);
   succeed(flags + Arguments{"--steps", "6"});
-  const std::string limit = std::to_string(fs::file_size(checkpoint(6) / "optimizer.safetensors") - 1);
+  const std::string limit =
+      std::to_string(fs::file_size(checkpoint(6) / "optimizer.safetensors") - 1);
   const Outcome limited = run(flags, {"prlimit", "--fsize=" + limit});
   EXPECT_EQ(limited.status, 0);
   EXPECT_THAT(limited.err, AllOf(HasSubstr("step-9.partial/optimizer.safetensors"),
@@ -313,20 +351,27 @@ TEST_F(Runs, RefuseToResumeAsAnotherRunAndSayHow) {
   model_ = copy.path();
   succeed({"--save-every", "5"});
   const std::string course = course_of(out_);
-  const auto resuming = [&](const Arguments& more) { return refusal(command(more + Arguments{"--resume"})); };
+  const auto resuming = [&](const Arguments& more) {
+    return refusal(command(more + Arguments{"--resume"}));
+  };
   EXPECT_THAT(refusal(command({})), HasSubstr("--resume"));
   EXPECT_THAT(resuming({"--lr", "0.5", "--seed", "3"}),
-              AllOf(HasSubstr("--seed was 0, and is 3; --lr was 0.01, and is 0.5"), HasSubstr("--allow-changes")));
-  EXPECT_THAT(resuming({"--max-length", "5"}), HasSubstr("on other data: --max-length was 128, and is 5"));
-  EXPECT_THAT(resuming({"--dtype", "bf16", "--allow-changes"}), HasSubstr("--dtype was fp32, and is bf16"));
-  EXPECT_THAT(resuming({"--moments", "int8", "--allow-changes"}), HasSubstr("optimizer.safetensors"));
+              AllOf(HasSubstr("--seed was 0, and is 3; --lr was 0.01, and is 0.5"),
+                    HasSubstr("--allow-changes")));
+  EXPECT_THAT(resuming({"--max-length", "5"}),
+              HasSubstr("on other data: --max-length was 128, and is 5"));
+  EXPECT_THAT(resuming({"--dtype", "bf16", "--allow-changes"}),
+              HasSubstr("--dtype was fp32, and is bf16"));
+  EXPECT_THAT(resuming({"--moments", "int8", "--allow-changes"}),
+              HasSubstr("optimizer.safetensors"));
   EXPECT_THAT(resuming({"--steps", "14"}), HasSubstr("past this run's last step"));
   const std::string rows = read_file(data_);
   write_file(data_, rows + R"({"input_ids": [1, 2]})");
   EXPECT_THAT(resuming({}), HasSubstr("its rows was 10, and is 11"));
   write_file(data_, rows);
   copy.patch_config({{"rms_norm_eps", 0.5}});
-  EXPECT_THAT(resuming({}), HasSubstr("another model: its config.json rms_norm_eps was 1e-06, and is 0.5"));
+  EXPECT_THAT(resuming({}),
+              HasSubstr("another model: its config.json rms_norm_eps was 1e-06, and is 0.5"));
   copy.patch_config({{"rms_norm_eps", 1e-6}});
   flip_a_bit(model_ / "model.safetensors", 2);
   EXPECT_THAT(resuming({}), HasSubstr("another model: the checksum of its first weights"));
@@ -338,7 +383,8 @@ TEST_F(Runs, RefuseToResumeAsAnotherRunAndSayHow) {
   data_ = scratch_ / "moved.jsonl";
   EXPECT_THAT(succeed({"--resume"}).err, Not(HasSubstr("warning")));
   EXPECT_EQ(course_of(out_), course);
-  succeed({"--resume", "--allow-changes", "--steps", "16", "--schedule", "constant", "--lr", "0.25"});
+  succeed(
+      {"--resume", "--allow-changes", "--steps", "16", "--schedule", "constant", "--lr", "0.25"});
   EXPECT_EQ(read_json_lines(out_ / "metrics.jsonl").at(15)["lr"], 0.25);
 
   fs::remove_all(out_ / "checkpoints");
@@ -348,7 +394,8 @@ TEST_F(Runs, RefuseToResumeAsAnotherRunAndSayHow) {
 TEST_F(Runs, ResumeWithTheDateThatTheyStartedOn) {
   model_ = fixtures_dir() / "models/qwen3_yarn";
   const std::string source =
-      "{{ strftime_now('%Y') }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}";
+      "{{ strftime_now('%Y') }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% "
+      "endfor %}";
   write_file(scratch_ / "dated.jinja", source);
   write_file(data_, R"({"question": "When?", "answer": "Now."})");
   const Flags flags = {{"chat-template", scratch_ / "dated.jinja"}};
@@ -365,7 +412,8 @@ TEST_F(Runs, ResumeWithTheDateThatTheyStartedOn) {
 }
 
 TEST_F(Runs, SaveTheirStateWhenTheyDiverge) {
-  const Outcome outcome = run({"--lr", "1e30", "--warmup-steps", "0", "--save-every", "1", "--keep", "1"});
+  const Outcome outcome =
+      run({"--lr", "1e30", "--warmup-steps", "0", "--save-every", "1", "--keep", "1"});
   EXPECT_EQ(outcome.status, 1);
   const std::int64_t last = read_json_lines(out_ / "metrics.jsonl").back()["step"];
   EXPECT_EQ(read_json_object(checkpoint(last) / "checkpoint.json")["reason"], "divergence");
@@ -376,7 +424,8 @@ TEST_F(Runs, SaveTheirStateWhenTheyDiverge) {
 TEST_F(Runs, ResumeTheCheckpointsOfFormatOne) {
   data_ = fixtures_dir() / "runs/rows.jsonl";
   const std::tuple<const char*, Arguments, double> cases[] = {
-      {"v1_fp32", {}, 1e-4}, {"v1_fp16_async_int8", {"--dtype", "fp16", "--update", "async", "--moments", "int8"}, 1e-2}};
+      {"v1_fp32", {}, 1e-4},
+      {"v1_fp16_async_int8", {"--dtype", "fp16", "--update", "async", "--moments", "int8"}, 1e-2}};
   for (const auto& [name, flags, tolerance] : cases) {
     fs::remove_all(out_);
     fs::copy(fixtures_dir() / "runs" / name, out_, fs::copy_options::recursive);
@@ -386,8 +435,66 @@ TEST_F(Runs, ResumeTheCheckpointsOfFormatOne) {
     EXPECT_EQ(Json::parse(outcome.out)["resumed_from"], 7);
     const std::vector<Json> found = read_json_lines(out_ / "metrics.jsonl");
     ASSERT_EQ(found.size(), 15);
-    for (std::size_t i = 0; i < found.size(); ++i) EXPECT_NEAR(found[i]["loss"], expected[i]["loss"], tolerance) << name;
+    for (std::size_t i = 0; i < found.size(); ++i)
+      EXPECT_NEAR(found[i]["loss"], expected[i]["loss"], tolerance) << name;
   }
+}
+
+class RunsOnSimulatedGpus : public WithSimulator {};
+
+TEST_F(RunsOnSimulatedGpus, ResumeToTheSameBitsOnOtherCardsAndGoOnWithoutAny) {
+  const TempDir scratch;
+  const fs::path out = scratch / "run";
+  for (const char* update : {"exact", "async"}) {
+    const Arguments command = {"train",
+                               "--model",
+                               fixtures_dir() / "runs/model",
+                               "--data",
+                               fixtures_dir() / "runs/rows.jsonl",
+                               "--out",
+                               out,
+                               "--steps",
+                               "4",
+                               "--batch-size",
+                               "4",
+                               "--micro-batches",
+                               "2",
+                               "--lr",
+                               "1e-2",
+                               "--update",
+                               update,
+                               "--save-every",
+                               "2",
+                               "--save-dtype",
+                               "fp32",
+                               "--resume"};
+    std::string expected;
+    for (const char* gpus : {"1", "3"}) {
+      const Outcome outcome = run_rondo(command, {simulator_, "--gpus", gpus});
+      ASSERT_EQ(outcome.status, 0) << outcome.err;
+      if (expected.empty()) expected = course_of(out);
+      EXPECT_EQ(course_of(out), expected);
+      fs::remove_all(out / "checkpoints/step-4");
+    }
+    const double loss = read_json_lines(out / "metrics.jsonl").back()["loss"];
+    EXPECT_THAT(run_rondo(command + Arguments{"--devices", "cpu"}).err,
+                AllOf(HasSubstr("parameters in bf16"), HasSubstr("resuming from")));
+    EXPECT_NEAR(read_json_lines(out / "metrics.jsonl").back()["loss"], loss, 1e-2);
+    fs::remove_all(out);
+  }
+}
+
+TEST_F(Runs, GoOnWithAProcessorThatHasNoAvx) {
+  if (run_program({"qemu-x86_64", "--version"}).status != 0)
+    GTEST_SKIP() << "qemu-x86_64 is absent";
+  const Arguments flags = {"--dtype", "bf16", "--save-every", "13", "--resume"};
+  succeed(flags);
+  const double loss = read_json_lines(out_ / "metrics.jsonl").back()["loss"];
+  fs::remove_all(checkpoint(15));
+  const Outcome outcome = run(flags, {"qemu-x86_64", "-cpu", "Nehalem"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.err, HasSubstr("resuming from"));
+  EXPECT_NEAR(read_json_lines(out_ / "metrics.jsonl").back()["loss"], loss, 1e-2);
 }
 
 class ConfigFile : public Runs {
@@ -401,19 +508,24 @@ class ConfigFile : public Runs {
 TEST_F(ConfigFile, HoldsAnyFlagAndGivesWayToTheCommandLine) {
   write_random_rows(scratch_ / "more.jsonl", 3, 3, 5, 32);
   const std::string more = scratch_ / "more.jsonl:2";
-  const std::string expected = unbroken({"--data", more, "--no-shuffle", "--beta1", "0.5", "--eps", "1e-3",
-                                         "--eval-fraction", "0.2", "--save-dtype", "fp32"});
+  const std::string expected = unbroken({"--data", more, "--no-shuffle", "--beta1", "0.5", "--eps",
+                                         "1e-3", "--eval-fraction", "0.2", "--save-dtype", "fp32"});
   const std::string yaml = fmt::format(
-      "\xEF\xBB\xBF# a run\r\nmodel: {}\r\ndata: [{}, '{}']\nout: {}\nbatch_size: 2\nlr: 5\nepochs: 9\nshuffle: no\n"
-      "devices: cpu\noverwrite: true\nresume: false\nseed:\n--save-dtype: fp32\neval-fraction: 0.2\n"
+      "\xEF\xBB\xBF# a run\r\nmodel: {}\r\ndata: [{}, '{}']\nout: {}\nbatch_size: 2\nlr: "
+      "5\nepochs: 9\nshuffle: no\n"
+      "devices: cpu\noverwrite: true\nresume: false\nseed:\n--save-dtype: fp32\neval-fraction: "
+      "0.2\n"
       "optimizer_options:\n  beta1: 0.1\n  eps: 1e-3\n",
       model_.string(), data_.string(), more, out_.string());
-  const Outcome outcome = run_rondo(with(yaml) + Arguments{"--lr=1e-2", "--steps", "15", "--beta1", "0.5"});
+  const Outcome outcome =
+      run_rondo(with(yaml) + Arguments{"--lr=1e-2", "--steps", "15", "--beta1", "0.5"});
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_EQ(course_of(out_), expected);
-  for (const char* other : {"eval", "plan", "tokenize"}) EXPECT_EQ(run_rondo(with(yaml, other)).status, 0) << other;
+  for (const char* other : {"eval", "plan", "tokenize"})
+    EXPECT_EQ(run_rondo(with(yaml, other)).status, 0) << other;
 
-  const Outcome again = run_rondo({"train", "--config", out_ / "run.json", "--out", scratch_ / "again"});
+  const Outcome again =
+      run_rondo({"train", "--config", out_ / "run.json", "--out", scratch_ / "again"});
   ASSERT_EQ(again.status, 0) << again.err;
   EXPECT_EQ(course_of(scratch_ / "again"), expected);
   EXPECT_EQ(read_file(scratch_ / "again/run.json"), read_file(out_ / "run.json"));
@@ -421,7 +533,8 @@ TEST_F(ConfigFile, HoldsAnyFlagAndGivesWayToTheCommandLine) {
 
 TEST_F(ConfigFile, NamesTheLineOfAMistake) {
   const std::pair<const char*, const char*> cases[] = {
-      {"seed: 1\nbatchsize: 2", "run.yaml, line 2: there is no flag `batchsize`. Did you mean `batch-size`?"},
+      {"seed: 1\nbatchsize: 2",
+       "run.yaml, line 2: there is no flag `batchsize`. Did you mean `batch-size`?"},
       {"learning_rate: 1", "Did you mean `lr`?"},
       {"\nlr: fast", "run.yaml, line 2: --lr is 'fast'"},
       {"lr: 1\nlr: 2", "line 2: `lr` is given twice"},
@@ -431,7 +544,8 @@ TEST_F(ConfigFile, NamesTheLineOfAMistake) {
       {"lr: 1\n seed: [", "not valid YAML"},
       {"- lr", "a flag and its value on each line"}};
   for (const auto& [yaml, cause] : cases)
-    EXPECT_THAT(refusal(with(yaml) + Arguments{"--model", model_, "--out", out_}), HasSubstr(cause));
+    EXPECT_THAT(refusal(with(yaml) + Arguments{"--model", model_, "--out", out_}),
+                HasSubstr(cause));
   EXPECT_THAT(refusal(command({"--save_evry", "2"})), HasSubstr("Did you mean --save-every?"));
 }
 

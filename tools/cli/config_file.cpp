@@ -16,14 +16,25 @@ constexpr std::size_t kMaxConfigBytes = 1 << 20;
 
 // Keys as run.json has them.
 constexpr std::pair<std::string_view, std::string_view> kPlurals[] = {
-    {"optimizer-options", "optimizer-option"}, {"columns", "column"}, {"template-args", "template-arg"}};
+    {"optimizer-options", "optimizer-option"},
+    {"columns", "column"},
+    {"template-args", "template-arg"}};
 // As other trainers have them. These are only suggested.
 constexpr std::pair<std::string_view, std::string_view> kOthersNames[] = {
-    {"learning-rate", "lr"},           {"output-dir", "out"},         {"max-steps", "steps"},
-    {"num-train-epochs", "epochs"},    {"num-epochs", "epochs"},      {"save-steps", "save-every"},
-    {"eval-steps", "eval-every"},      {"save-total-limit", "keep"},  {"max-grad-norm", "clip-norm"},
-    {"max-seq-length", "max-length"},  {"base-model", "model"},       {"model-name-or-path", "model"},
-    {"lr-scheduler-type", "schedule"}, {"dataset", "data"}};
+    {"learning-rate", "lr"},
+    {"output-dir", "out"},
+    {"max-steps", "steps"},
+    {"num-train-epochs", "epochs"},
+    {"num-epochs", "epochs"},
+    {"save-steps", "save-every"},
+    {"eval-steps", "eval-every"},
+    {"save-total-limit", "keep"},
+    {"max-grad-norm", "clip-norm"},
+    {"max-seq-length", "max-length"},
+    {"base-model", "model"},
+    {"model-name-or-path", "model"},
+    {"lr-scheduler-type", "schedule"},
+    {"dataset", "data"}};
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -59,7 +70,8 @@ YAML::Node as_flags(YAML::Node settings) {
   return settings;
 }
 
-void add_entries(const ConfigEntry& key, const YAML::Node& value, std::vector<ConfigEntry>& entries) {
+void add_entries(const ConfigEntry& key, const YAML::Node& value,
+                 std::vector<ConfigEntry>& entries) {
   const auto add = [&](const std::string& prefix, const YAML::Node& item) {
     RONDO_CHECK(item.IsScalar() && !(prefix + item.Scalar()).empty(),
                 "{}: `{}` needs a value as the flag would have it, or a list or a map of them",

@@ -57,7 +57,8 @@ Log Console::log() {
 }
 
 void Console::show_step(const StepReport& report) {
-  if (!std::exchange(has_shown_step_, true)) last_shown_ = {};  // the first loss is worth seeing at once
+  if (!std::exchange(has_shown_step_, true))
+    last_shown_ = {};  // the first loss is worth seeing at once
   show_progress(
       report.step, report.total_steps,
       fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", report.step, report.total_steps,

@@ -8,11 +8,11 @@
 #include "rondo/optim/options.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
+#include "rondo/tools/cli/parse.h"
 #include "rondo/tools/images/image_trainer.h"
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/hardware.h"
 #include "rondo/tools/train/names.h"
-#include "rondo/tools/cli/parse.h"
 #include "rondo/tools/train/set_flag.h"
 
 namespace rondo::cli {
@@ -77,7 +77,10 @@ class Flags {
         flag.set(options, {name, text});
       };
       if (const std::string kind = flag.kind; kind.empty()) {
-        command_.add_flag_callback(name, [set] { set("true"); }, flag.help)->group(group_);
+        command_
+            .add_flag_callback(
+                name, [set] { set("true"); }, flag.help)
+            ->group(group_);
       } else if (kind.find('=') == std::string::npos) {
         add(name, kind, flag.help, set);
       } else {
@@ -95,8 +98,9 @@ class Flags {
 
 void add_model_flag(Flags& flags, JobOptions& job) {
   flags.path("--model", "DIR|HUB_ID", job.model, "A Hugging Face folder, or a hub id")->required();
-  flags.add("--config", "FILE", "YAML with any flags, which those given here override",
-            [](const std::string& /*file*/) {})  // `parse` has read it
+  flags
+      .add("--config", "FILE", "YAML with any flags, which those given here override",
+           [](const std::string& /*file*/) {})  // `parse` has read it
       ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
 }
 
@@ -114,14 +118,17 @@ CLI::Option* add_data_flags(CLI::App& command, JobOptions& job) {
     job.more_data.erase(job.more_data.begin());
   };
   CLI::Option* data =
-      command.add_option_function<std::vector<std::string>>(
-              "--data", set_data, "JSON, CSV, Parquet or text: a file, folder or glob. May be repeated.")
+      command
+          .add_option_function<std::vector<std::string>>(
+              "--data", set_data,
+              "JSON, CSV, Parquet or text: a file, folder or glob. May be repeated.")
           ->type_name("PATH[:WEIGHT]")
           ->group("Model and data");
   flags.choice("--train-on", kTrainOnNames, job.train_on,
                "Which tokens of a conversation are labels [assistant]");
-  flags.number<std::int64_t>("--max-length", job.max_length,
-                             "Longer rows are cut, and documents split [4096, or the model's limit]");
+  flags.number<std::int64_t>(
+      "--max-length", job.max_length,
+      "Longer rows are cut, and documents split [4096, or the model's limit]");
   Flags(command, "Reading rows").shared(reading_flags(), job.read);
   return data;
 }
@@ -223,7 +230,8 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
   run.path("--save-plan", "FILE", options.save_plan, "Write the stages as JSON");
 
   Flags saves(command, "Evaluations and checkpoints");
-  saves.path("--eval-data", "PATH", options.eval_data, "Rows to evaluate before, during and after training");
+  saves.path("--eval-data", "PATH", options.eval_data,
+             "Rows to evaluate before, during and after training");
   saves.shared(checkpoint_flags(), options);
 
   Flags update(command, "The update");

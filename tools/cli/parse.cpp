@@ -14,7 +14,9 @@ using Words = std::vector<std::string>;
 
 // Either of a pair on the command line takes the place of both in the file.
 constexpr std::pair<const char*, const char*> kAlternatives[] = {
-    {"steps", "epochs"}, {"micro-batches", "micro-batch-tokens"}, {"eval-data", "eval-fraction"},
+    {"steps", "epochs"},
+    {"micro-batches", "micro-batch-tokens"},
+    {"eval-data", "eval-fraction"},
     {"devices", "hardware"}};
 
 Words flags_of(const CLI::App& command) {
@@ -29,10 +31,12 @@ std::string flag_in(const std::string& word) {
   return word.starts_with("--") ? word.substr(2, word.find('=') - 2) : "";
 }
 
-std::string suggestion(std::string name, const Words& known, const char* before, const char* after) {
+std::string suggestion(std::string name, const Words& known, const char* before,
+                       const char* after) {
   std::ranges::replace(name, '_', '-');
   const std::string closest = closest_name(name.substr(0, 100), known);
-  return closest.empty() ? "See --help." : fmt::format("Did you mean {}{}{}?", before, closest, after);
+  return closest.empty() ? "See --help."
+                         : fmt::format("Did you mean {}{}{}?", before, closest, after);
 }
 
 class Config {
@@ -51,7 +55,8 @@ class Config {
     // So that one file serves `train`, `eval`, `plan` and `tokenize`.
     Words known = flags_of(command);
     std::ranges::copy(flags_of(train), std::back_inserter(known));
-    std::erase_if(known, [](const std::string& name) { return name == "config" || name == "help"; });
+    std::erase_if(known,
+                  [](const std::string& name) { return name == "config" || name == "help"; });
     for (const ConfigEntry& entry : read_config(*file)) {
       RONDO_CHECK(std::ranges::count(known, entry.flag) > 0, "{}: there is no flag `{}`. {}",
                   entry.origin, entry.flag, suggestion(entry.flag, known, "`", "`"));
@@ -114,7 +119,8 @@ std::optional<int> parse(CLI::App& app, int argc, char** argv) {
   } catch (const CLI::ExtrasError&) {  // its own message lists them backwards
     const std::string word = app.remaining(true).at(0);
     fail("'{}' is not expected here. {}", word,
-         flag_in(word).empty() ? "See --help." : suggestion(flag_in(word), flags_of(command), "--", ""));
+         flag_in(word).empty() ? "See --help."
+                               : suggestion(flag_in(word), flags_of(command), "--", ""));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     fail("{}. See --help.", error.what());

@@ -10,8 +10,8 @@
 #include "rondo/models/text/tokenizer.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
-#include "rondo/tools/train/job.h"
 #include "rondo/tools/data/read_dataset.h"
+#include "rondo/tools/train/job.h"
 
 namespace rondo::cli {
 namespace {
@@ -36,7 +36,8 @@ std::string show_labels(const Row& row, const Tokenizer& tokenizer) {
 DataOptions data_options(const JobOptions& job, const fs::path& folder) {
   const TokenLimits limits = read_token_limits(folder);
   DataOptions options{folder, limits.vocab_size,
-          job.max_length.value_or(default_max_length(limits.max_positions)), job.train_on, job.read};
+                      job.max_length.value_or(default_max_length(limits.max_positions)),
+                      job.train_on, job.read};
   if (!job.read.template_time) options.read.template_time = std::time(nullptr);
   return options;
 }

@@ -4,8 +4,8 @@
 #include "rondo/core/json.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
-#include "rondo/tools/train/say.h"
 #include "rondo/tools/cli/signals.h"
+#include "rondo/tools/train/say.h"
 
 namespace rondo::cli {
 namespace {
@@ -60,11 +60,14 @@ Json json_of(const TrainResult& result) {
 
 std::string to_string(const TrainResult& result) {
   if (result.cancelled) {
-    return fmt::format("stopped after step {}; the model is in {}{}\n", result.steps, result.model.string(),
-                       result.checkpoint.empty() ? "" : ", and --resume goes on from " + result.checkpoint.string());
+    return fmt::format(
+        "stopped after step {}; the model is in {}{}\n", result.steps, result.model.string(),
+        result.checkpoint.empty() ? ""
+                                  : ", and --resume goes on from " + result.checkpoint.string());
   }
   return fmt::format("trained {} on {}; the model is in {}\n", count_of(result.steps, "step"),
-                     count_of(result.tokens, result.images > 0 ? "image" : "token"), result.model.string());
+                     count_of(result.tokens, result.images > 0 ? "image" : "token"),
+                     result.model.string());
 }
 
 }  // namespace
@@ -89,7 +92,8 @@ void run_export(const ExportOptions& options, bool json) {
   Console console;
   const std::int64_t step = export_checkpoint(options, console.log());
   if (json) return print_json({{"step", step}, {"model", options.out.string()}});
-  print_result(printable(fmt::format("the model of step {} is in {}\n", step, options.out.string())));
+  print_result(
+      printable(fmt::format("the model of step {} is in {}\n", step, options.out.string())));
 }
 
 void run_eval(const JobOptions& options, bool json) {

@@ -32,8 +32,9 @@ bool is_hidden(const fs::path& path) {
 
 // What lies beside a data set and describes it.
 bool is_description(const fs::path& file) {
-  constexpr std::string_view kStems[] = {"readme",       "license",      "licence",      "credits",
-                                         "dataset_info", "dataset_infos", "dataset_dict", "_success"};
+  constexpr std::string_view kStems[] = {"readme",       "license",      "licence",
+                                         "credits",      "dataset_info", "dataset_infos",
+                                         "dataset_dict", "_success"};
   return std::ranges::count(kStems, lower(file.stem())) > 0 || file.filename() == "state.json";
 }
 
@@ -82,14 +83,16 @@ Paths files_in(const fs::path& folder, WantedSplit wanted, const Log& log) {
   const auto of = [&](WantedSplit split) -> Paths& { return splits[static_cast<int>(split)]; };
   Paths others;
   walk(folder, [&](const fs::path& file) {
-    (is_named_as_data(file) ? of(split_of(file.lexically_relative(folder))) : others).push_back(file);
+    (is_named_as_data(file) ? of(split_of(file.lexically_relative(folder))) : others)
+        .push_back(file);
     return true;
   });
   const std::size_t all = splits[0].size() + splits[1].size() + splits[2].size();
-  RONDO_CHECK(all > 0,
-              "{}: the folder has no .jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or .md file. "
-              "For other names, give a glob in quotes, such as '{}'.",
-              folder.string(), (folder / "*.log").string());
+  RONDO_CHECK(
+      all > 0,
+      "{}: the folder has no .jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or .md file. "
+      "For other names, give a glob in quotes, such as '{}'.",
+      folder.string(), (folder / "*.log").string());
   if (!others.empty()) {
     say(log.warning, "{}: left out {} of no known format, such as {}", folder.string(),
         count_of(std::ssize(others), "file"), std::ranges::min(others).string());
@@ -104,7 +107,8 @@ Paths files_in(const fs::path& folder, WantedSplit wanted, const Log& log) {
     say(log.warning,
         "{}: reading {}, such as {}, and not the {} named as another split. A glob reads all that "
         "it matches.",
-        folder.string(), count_of(std::ssize(files), "file"), files[0].string(), all - files.size());
+        folder.string(), count_of(std::ssize(files), "file"), files[0].string(),
+        all - files.size());
   }
   return files;
 }

@@ -140,7 +140,8 @@ Dataset Dataset::hold_out(double share) {
   std::vector<Part> sides[2];
   std::int64_t number = -1;
   for (const Part& part : parts_) {
-    Part halves[2] = {{part.name, part.store, part.weight}, {"held out of " + part.name, part.store}};
+    Part halves[2] = {{part.name, part.store, part.weight},
+                      {"held out of " + part.name, part.store}};
     for (std::int64_t i = 0; i < part.summary.rows; ++i) {
       number += part.store->entries()[i].continues ? 0 : 1;
       halves[is_held[number] ? 1 : 0].chosen.push_back(i);

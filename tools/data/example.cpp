@@ -118,7 +118,8 @@ class ExampleReader {
     // With an empty cell, a row still has its table's shape, if that explains all that it holds.
     const auto fit = [&](const RowShape* shape) {
       const auto uses = [&](std::string_view field) { return shape->uses(field); };
-      const bool is_whole = has(shape->content) && (shape->question.empty() || has(shape->question));
+      const bool is_whole =
+          has(shape->content) && (shape->question.empty() || has(shape->question));
       return std::tuple(std::ranges::count_if(example_.renamed, uses), is_whole,
                         is_whole ? 0 : std::ranges::count_if(filled, uses));
     };
@@ -136,14 +137,15 @@ class ExampleReader {
   [[noreturn]] void refuse_fields() const {
     std::string keys;
     for (const auto& [key, value] : row_.items())
-      keys += fmt::format("{}`{}`{}", keys.empty() ? "" : ", ", key, is_empty(value) ? " (empty)" : "");
+      keys +=
+          fmt::format("{}`{}`{}", keys.empty() ? "" : ", ", key, is_empty(value) ? " (empty)" : "");
     fail("the row has {:.200}. {}.", keys.empty() ? "no fields" : keys, kExpectedFields);
   }
 
   void pass_over(std::string_view field) {
     if (std::exchange(example_.is_passed_over, true)) return;
-    example_.warnings.push_back(fmt::format("passed over, as `{:.60}` is {}", key_of(field),
-                                            has(field) ? "0" : "empty"));
+    example_.warnings.push_back(
+        fmt::format("passed over, as `{:.60}` is {}", key_of(field), has(field) ? "0" : "empty"));
   }
 
   void check_other_fields() {
@@ -156,7 +158,8 @@ class ExampleReader {
                   shape_->content);
       if (is_mask) {
         const Json mask = decoded(field);
-        RONDO_CHECK(std::all_of(mask.begin(), mask.end(), [](const Json& m) { return m == 1 || m == true; }),
+        RONDO_CHECK(std::all_of(mask.begin(), mask.end(),
+                                [](const Json& m) { return m == 1 || m == true; }),
                     "`{}`: a mask goes with `input_ids`, not with `{}`. Remove it.", given.key,
                     shape_->content);
       } else if (field.ends_with("weight") && !read_switch(decoded(field), given.key)) {
@@ -215,13 +218,15 @@ class ExampleReader {
                 labels.size(), ids.size());
     for (const std::string_view field : kLabelMasks) {
       const std::vector<bool> mask = read_mask(field);
-      for (std::size_t i = 0; i < labels.size(); ++i) labels[i] = mask[i] ? labels[i] : kIgnoredLabel;
+      for (std::size_t i = 0; i < labels.size(); ++i)
+        labels[i] = mask[i] ? labels[i] : kIgnoredLabel;
     }
     const std::vector<bool> is_real = read_mask("attention_mask");
     const auto begin = std::find(is_real.begin(), is_real.end(), true);
     const auto end = std::find(begin, is_real.end(), false);
-    RONDO_CHECK(begin != end && std::find(end, is_real.end(), true) == is_real.end(),
-                "`attention_mask`: expected one run of ones, with zeros only for padding around it");
+    RONDO_CHECK(
+        begin != end && std::find(end, is_real.end(), true) == is_real.end(),
+        "`attention_mask`: expected one run of ones, with zeros only for padding around it");
     for (std::vector<std::int32_t>* list : {&ids, &labels}) {
       list->resize(end - is_real.begin());
       list->erase(list->begin(), list->begin() + (begin - is_real.begin()));
@@ -232,7 +237,8 @@ class ExampleReader {
     example_.kind = RowKind::conversation;
     Json tools = has("tools") ? decoded("tools") : Json();
     // ShareGPT files list bare functions, and templates expect each inside a tool.
-    for (std::size_t i = 0; shape_->content == "conversations" && tools.is_array() && i < tools.size(); ++i) {
+    for (std::size_t i = 0;
+         shape_->content == "conversations" && tools.is_array() && i < tools.size(); ++i) {
       if (tools[i].contains("name") && !tools[i].contains("type"))
         tools[i] = Json{{"type", "function"}, {"function", tools[i]}};
     }
@@ -241,7 +247,8 @@ class ExampleReader {
       conversation.messages.insert(conversation.messages.begin(),
                                    jinja::from_json(message_of("system", text_of("system"))));
       conversation.is_trained.insert(conversation.is_trained.begin(), false);
-    } else if (has("system") && conversation.messages[0].find("content")->string() != text_of("system")) {
+    } else if (has("system") &&
+               conversation.messages[0].find("content")->string() != text_of("system")) {
       warn_of_unused(key_of("system"));
     }
     if (!has("chat_template_kwargs")) return;
@@ -264,8 +271,9 @@ class ExampleReader {
     std::size_t given = 0;
     for (const auto& [field, role] : {std::pair("prompt", "user"), {"completion", "assistant"}}) {
       given = messages.size();
-      const Json part = value_of(field).is_array() ? value_of(field)
-                                                   : Json::array({message_of(role, text_of(field))});
+      const Json part = value_of(field).is_array()
+                            ? value_of(field)
+                            : Json::array({message_of(role, text_of(field))});
       messages.insert(messages.end(), part.begin(), part.end());
     }
     set_conversation(messages, "prompt and completion");

@@ -50,9 +50,9 @@ const FieldSet& all_fields() {
 std::string plain_name(std::string_view name) {
   std::string plain;
   for (const char letter : jinja::is_utf8(name) ? jinja::strip(name) : name) {
-    plain += letter == ' ' || letter == '-'     ? '_'
+    plain += letter == ' ' || letter == '-'   ? '_'
              : letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a')
-                                                : letter;
+                                              : letter;
   }
   return plain;
 }
@@ -72,7 +72,8 @@ bool RowShape::uses(std::string_view field) const {
 std::vector<const RowShape*> shapes_of(const FieldSet& fields) {
   std::vector<const RowShape*> shapes;
   for (const RowShape& shape : kShapes) {
-    if (fields.contains(shape.content) && (shape.question.empty() || fields.contains(shape.question)))
+    if (fields.contains(shape.content) &&
+        (shape.question.empty() || fields.contains(shape.question)))
       shapes.push_back(&shape);
   }
   return shapes;
@@ -82,8 +83,8 @@ Columns::Columns(const std::map<std::string, std::string>& renamed) {
   for (const auto& [field, column] : renamed) {
     const auto known = all_fields().find(field);
     RONDO_CHECK(known != all_fields().end(),
-                "--column {}={}: there is no field `{}`. Write FIELD=COLUMN, with one of: {}.", field,
-                column, field, fmt::join(all_fields(), ", "));
+                "--column {}={}: there is no field `{}`. Write FIELD=COLUMN, with one of: {}.",
+                field, column, field, fmt::join(all_fields(), ", "));
     RONDO_CHECK(renamed_.emplace(plain_name(column), *known).second,
                 "--column takes `{}` for two fields. Keep one.", column);
   }

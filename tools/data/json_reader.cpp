@@ -107,6 +107,10 @@ bool has_row_on_each_line(TextInput& input) {
 }  // namespace
 
 std::unique_ptr<RowReader> read_json_rows(TextInput input) {
+  RONDO_CHECK(
+      !input.skip_space() || std::string_view("`#/").find(input[0]) == std::string_view::npos,
+      "{}, line {}: this is a Markdown fence or a comment, which JSON does not have. Remove it.",
+      input.name(), input.line());
   if (has_row_on_each_line(input)) return std::make_unique<LineReader>(std::move(input));
   return std::make_unique<ValueReader>(std::move(input));
 }

@@ -23,7 +23,8 @@ auto* load_plugin(const fs::path& file) {
     return reinterpret_cast<decltype(&rondo_open_columnar_1)>(open);
   }
   fail(
-      "{}: this build reads no Parquet or Arrow files, as it lacks rondo/librondo_parquet.so. Build "
+      "{}: this build reads no Parquet or Arrow files, as it lacks rondo/librondo_parquet.so. "
+      "Build "
       "it with tools/build, which fetches Arrow, or convert the file to JSONL.",
       file.string());
 }

@@ -94,7 +94,8 @@ class Tokenising {
     encode_waiting();
     RONDO_CHECK(writer_.size() > 0 || bad_.rows == 0, "{}: no row can be used. The first fault: {}",
                 name_, first_fault_);
-    RONDO_CHECK(rows_ > 0, "{}: the file is empty, or has only a header. Give one with rows.", name_);
+    RONDO_CHECK(rows_ > 0, "{}: the file is empty, or has only a header. Give one with rows.",
+                name_);
     gather_warnings();
     RONDO_CHECK(writer_.size() > 0, "{}. None is left to train on.", warnings_.back());
     Json notes = {{"warnings", warnings_}, {"renamed", renamed_}};

@@ -127,7 +127,8 @@ class RowEncoder::Model {
     ChatOptions chat{.with_tools = with_tools,
                      .find_answers = options_.train_on != TrainOn::all,
                      .now = options_.read.template_time.value_or(0)};
-    for (const auto& [name, value] : arguments.items()) chat.variables[name] = jinja::from_json(value);
+    for (const auto& [name, value] : arguments.items())
+      chat.variables[name] = jinja::from_json(value);
     return {config(), tokenizer(), chat};
   }
 
@@ -175,7 +176,8 @@ class RowEncoder::Model {
           fmt::format("with `{}`, which the chat template ignores, so it is not trained on", key));
     }
     for (const std::string& name : chat.unread_variables())
-      row.warnings.push_back(fmt::format("given `{:.60}`, which the chat template never reads", name));
+      row.warnings.push_back(
+          fmt::format("given `{:.60}`, which the chat template never reads", name));
     if (!row.end_of_turn_id) {
       row.warnings.emplace_back(
           "whose last answer the chat template ends with no special token, so the model may not "
@@ -186,11 +188,12 @@ class RowEncoder::Model {
   void check_tokens(const std::vector<std::int32_t>& ids, std::string_view field) {
     RONDO_CHECK(!ids.empty(), "`{}` gives no tokens. Remove the row.", field);
     const std::int32_t largest = std::ranges::max(ids);
-    RONDO_CHECK(largest < options_.vocab_size,
-                "`{}`: the token '{}' has id {}, which is out of range: the model's ids are 0 to {}. "
-                "Does the tokenizer in {} belong to this model?",
-                field, tokenizer().decode({&largest, 1}), largest, options_.vocab_size - 1,
-                options_.model_dir.string());
+    RONDO_CHECK(
+        largest < options_.vocab_size,
+        "`{}`: the token '{}' has id {}, which is out of range: the model's ids are 0 to {}. "
+        "Does the tokenizer in {} belong to this model?",
+        field, tokenizer().decode({&largest, 1}), largest, options_.vocab_size - 1,
+        options_.model_dir.string());
   }
 
   const DataOptions& options_;
@@ -210,7 +213,8 @@ RowEncoder::~RowEncoder() = default;
 
 EncodedRow RowEncoder::encode(std::string_view json, std::string_view origin) const {
   try {
-    return model_->encode(read_example(parse_json(json, "the row"), columns_, model_->vocab_size()));
+    return model_->encode(
+        read_example(parse_json(json, "the row"), columns_, model_->vocab_size()));
   } catch (const UnusableModel& error) {
     fail<UnusableModel>("{}: {}", origin, error.what());
   } catch (const InputError& error) {
@@ -220,7 +224,8 @@ EncodedRow RowEncoder::encode(std::string_view json, std::string_view origin) co
                 origin);
     const std::string_view cause = error.what();
     const bool is_one_line = json.find('\n') == std::string_view::npos;
-    RONDO_CHECK(!cause.starts_with("the row: "), "{}: {}. Each row must be one JSON object.", origin,
+    RONDO_CHECK(!cause.starts_with("the row: "), "{}: {}. Each row must be one JSON object.",
+                origin,
                 is_one_line ? jinja::replace_text(cause.substr(9), "line 1, column", "column", 1)
                             : jinja::replace_text(cause.substr(9), "at line", "at its line", 1));
     fail("{}: {}", origin, cause);

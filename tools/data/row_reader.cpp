@@ -15,16 +15,11 @@ using namespace std::string_view_literals;
 constexpr std::size_t kSniffedBytes = 4096;
 
 constexpr std::pair<std::string_view, DataFormat> kExtensions[] = {
-    {".jsonl", DataFormat::json},
-    {".ndjson", DataFormat::json},
-    {".json", DataFormat::json},
-    {".csv", DataFormat::csv},
-    {".tsv", DataFormat::tsv},
-    {".txt", DataFormat::text},
-    {".text", DataFormat::text},
-    {".md", DataFormat::text},
-    {".parquet", DataFormat::automatic},
-    {".arrow", DataFormat::automatic}};
+    {".jsonl", DataFormat::json},        {".ndjson", DataFormat::json},
+    {".json", DataFormat::json},         {".csv", DataFormat::csv},
+    {".tsv", DataFormat::tsv},           {".txt", DataFormat::text},
+    {".text", DataFormat::text},         {".md", DataFormat::text},
+    {".parquet", DataFormat::automatic}, {".arrow", DataFormat::automatic}};
 
 std::optional<DataFormat> format_by_name(const fs::path& file) {
   std::string name = file.filename();

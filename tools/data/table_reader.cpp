@@ -71,7 +71,8 @@ std::optional<Header> find_header(TextInput& input, const Columns& columns, int 
       const auto is_title = [&](const std::string& other) {
         return count_filled(split_line(other, separator)) < std::max<std::size_t>(names.size(), 2);
       };
-      if (shapes_of(fields).empty() || (fields.size() == 1 && !std::ranges::all_of(above, is_title)))
+      if (shapes_of(fields).empty() ||
+          (fields.size() == 1 && !std::ranges::all_of(above, is_title)))
         continue;
       if (!best || names.size() > best->names.size())
         best = {std::move(names), separator, offset, static_cast<int>(above.size())};
@@ -95,8 +96,9 @@ class TableReader final : public RowReader {
     }
     may_be_spaced_ = names.size() > 1 && std::all_of(names.begin() + 1, names.end(), starts_spaced);
     if (header_.titles > 0) {
-      warnings.push_back(fmt::format("{}: the header is on line {}, and what is above it is not read",
-                                     input_.name(), input_.line() - 1));
+      warnings.push_back(
+          fmt::format("{}: the header is on line {}, and what is above it is not read",
+                      input_.name(), input_.line() - 1));
     }
   }
 
@@ -104,7 +106,7 @@ class TableReader final : public RowReader {
     for (input_.skip_byte_order_mark(); input_.has(0); input_.skip_byte_order_mark()) {
       RawRow row{input_.line()};
       Cells cells = take_cells(row.problem);
-      if (row.problem.empty() && (count_filled(cells) == 0 || cells == header_.names)) continue;
+      if (row.problem.empty() && (count_filled(cells) == 0 || is_header(cells))) continue;
       if (row.problem.empty()) row.problem = check_count(cells);
       if (row.problem.empty()) row.json = object_of(cells);
       return row;
@@ -114,6 +116,14 @@ class TableReader final : public RowReader {
 
  private:
   static bool starts_spaced(const std::string& cell) { return cell.starts_with(' '); }
+
+  // Files that were joined have theirs again.
+  bool is_header(const Cells& cells) const {
+    const auto bare = [](std::string_view cell) {
+      return cell.substr(std::min(cell.find_first_not_of(' '), cell.size()));
+    };
+    return std::ranges::equal(cells, header_.names, {}, bare, bare);
+  }
 
   bool ends_cell(std::size_t at) {
     // With one column, nothing made its writer quote a comma.
@@ -138,15 +148,15 @@ class TableReader final : public RowReader {
 
   Cells take_cells(std::string& problem) {
     Cells cells;
+    std::vector<std::size_t> spaced;
     bool is_spaced = true;
     std::size_t at = 0;
     do {
       const bool has_space = may_be_spaced_ && at > 0 && input_.has(at) && input_[at] == ' ';
-      is_spaced = is_spaced && (at == 0 || has_space || ends_cell(at));
       std::size_t quote = at + (has_space ? 1 : 0);
       if (input_.has(quote) && input_[quote] == '"') {
         if (std::optional<std::string> cell = read_quoted(quote)) {
-          cells.push_back((has_space ? " " : "") + *cell);
+          cells.push_back(std::move(*cell));
           at = quote;
           continue;
         }
@@ -158,6 +168,8 @@ class TableReader final : public RowReader {
               cells.size() + 1);
         }
       }
+      is_spaced = is_spaced && (at == 0 || has_space || ends_cell(at));
+      if (has_space) spaced.push_back(cells.size());
       std::string& cell = cells.emplace_back();
       while (!ends_cell(at)) cell += input_[at++];
     } while (input_.has(at) && input_[at++] != '\n');
@@ -170,7 +182,7 @@ class TableReader final : public RowReader {
     input_.skip(at);
     // "a, b" has a space that is no part of the cell, if the header and every row so far do.
     may_be_spaced_ = may_be_spaced_ && is_spaced;
-    for (std::size_t i = 1; may_be_spaced_ && i < cells.size(); ++i) cells[i].erase(0, 1);
+    for (const std::size_t i : spaced) cells[i].erase(0, may_be_spaced_ ? 1 : 0);
     return cells;
   }
 

@@ -105,8 +105,8 @@ class TextInput::Bytes {
       if (is_between_members && stream_.avail_in == 0) break;
       const int status = inflate(&stream_, Z_NO_FLUSH);
       RONDO_CHECK(status == Z_OK || status == Z_STREAM_END,
-                  "{}: the gzip data is {}. Download or pack the file again.", file_.path().string(),
-                  status == Z_BUF_ERROR ? "cut short" : "damaged");
+                  "{}: the gzip data is {}. Download or pack the file again.",
+                  file_.path().string(), status == Z_BUF_ERROR ? "cut short" : "damaged");
       if (status == Z_STREAM_END) inflateReset(&stream_);
     }
     piece.resize(piece.size() - stream_.avail_out);
@@ -163,7 +163,8 @@ TextInput::TextInput(const std::filesystem::path& path, const std::string& encod
   if (std::string found = encoding_of(start, encoding); !found.empty())
     decoder_ = std::make_unique<Decoder>(std::move(found));
   append(std::move(start));
-  RONDO_CHECK(peek(kSniffedBytes).substr(0, kSniffedBytes).find('\0') == std::string_view::npos,
+  const std::string_view first = peek(kSniffedBytes).substr(0, kSniffedBytes);
+  RONDO_CHECK(std::ranges::count(first, '\0') < 2,
               "{}: this is a binary file, of no format that Rondo reads. If it is text, give its "
               "--encoding.",
               name_);

@@ -55,7 +55,9 @@ class Key {
   std::string hex() const { return checksum_.hex(); }
 
  private:
-  void add_text(const std::string& text) { checksum_.add(fmt::format("{}:", text.size())).add(text); }
+  void add_text(const std::string& text) {
+    checksum_.add(fmt::format("{}:", text.size())).add(text);
+  }
 
   Checksum checksum_;
 };

@@ -17,7 +17,8 @@ struct CacheEntry {
 
 /// Reads all the files, since a time and a size do not show every change. A pipe has no name, and
 /// nor has data that is tokenised in a moment.
-CacheEntry cache_entry_of(const std::vector<std::filesystem::path>& files, const DataOptions& options);
+CacheEntry cache_entry_of(const std::vector<std::filesystem::path>& files,
+                          const DataOptions& options);
 
 /// Marks the entry as used now, and removes those that have long been unused.
 void tend_cache(const CacheEntry& entry);

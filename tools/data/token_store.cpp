@@ -55,7 +55,8 @@ std::shared_ptr<const TokenStore> TokenStore::open(const fs::path& path) {
         std::max({trailer.tokens, trailer.rows, trailer.note_bytes}) > size) {
       return nullptr;
     }
-    const std::uint64_t bytes = trailer.tokens * sizeof(std::int32_t) + trailer.rows * sizeof(StoredRow);
+    const std::uint64_t bytes =
+        trailer.tokens * sizeof(std::int32_t) + trailer.rows * sizeof(StoredRow);
     if (bytes + trailer.note_bytes != size) return nullptr;
 
     const auto store = std::make_shared<TokenStore>();
@@ -63,7 +64,8 @@ std::shared_ptr<const TokenStore> TokenStore::open(const fs::path& path) {
     file.read_at(bytes, store->notes_.data(), trailer.note_bytes);
     store->checksum_ = checksum_of_start(file, bytes);
     if (store->checksum_ != std::string_view(trailer.of_rows, kChecksumDigits) ||
-        Checksum().add(store->notes_).hex() != std::string_view(trailer.of_notes, kChecksumDigits)) {
+        Checksum().add(store->notes_).hex() !=
+            std::string_view(trailer.of_notes, kChecksumDigits)) {
       return nullptr;
     }
     store->map(path, trailer.tokens, trailer.rows);
@@ -114,9 +116,11 @@ void TokenWriter::write(const void* data, std::size_t bytes) {
     if (!file_) {
       // The tokens are as private as the data.
       std::error_code error;
-      if (fs::create_directories(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
+      if (fs::create_directories(folder_, error))
+        fs::permissions(folder_, fs::perms::owner_all, error);
       std::random_device random;
-      file_ = File::create(partial_of(folder_ / fmt::format("{:08x}{:08x}.tokens", random(), random())));
+      file_ = File::create(
+          partial_of(folder_ / fmt::format("{:08x}{:08x}.tokens", random(), random())));
     }
     file_->write(data, bytes);
   } catch (const Error& error) {
@@ -145,7 +149,8 @@ std::shared_ptr<const TokenStore> TokenWriter::finish(std::string notes, const L
   const std::size_t token_bytes = std::span(tokens_).size_bytes();
   const std::size_t entry_bytes = std::span(entries_).size_bytes();
   const auto store = std::make_shared<TokenStore>();
-  store->checksum_ = checksum_.add(tokens_.data(), token_bytes).add(entries_.data(), entry_bytes).hex();
+  store->checksum_ =
+      checksum_.add(tokens_.data(), token_bytes).add(entries_.data(), entry_bytes).hex();
   store->notes_ = std::move(notes);
 
   if (file_ || !name_.empty()) {

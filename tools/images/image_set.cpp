@@ -6,11 +6,11 @@
 #include <optional>
 
 #include "rondo/core/check.h"
-#include "rondo/tools/images/readers.h"
-#include "rondo/tools/train/say.h"
 #include "rondo/core/checksum.h"
 #include "rondo/tools/data/data_files.h"
 #include "rondo/tools/data/dataset.h"
+#include "rondo/tools/images/readers.h"
+#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {

@@ -13,11 +13,11 @@
 #include "rondo/tools/train/drawing.h"
 #include "rondo/tools/train/names.h"
 #include "rondo/tools/train/optimizer_choice.h"
+#include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
-#include "rondo/tools/train/say.h"
-#include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run_settings.h"
+#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {
@@ -49,10 +49,11 @@ void check_image_options(const JobOptions& job) {
   refuse(job.train_on != JobOptions().train_on, "--train-on", "Leave it out");
   refuse(!job.map_weights.empty(), "--map-weights", "Leave it out");
   refuse(!job.rows.empty(), "--data as rows in memory", "Give a path");
-  refuse(!job.more_data.empty() || job.data_weight != 1, "--data with a weight, or repeated,", "Give one folder");
+  refuse(!job.more_data.empty() || job.data_weight != 1, "--data with a weight, or repeated,",
+         "Give one folder");
   const ReadOptions& read = job.read;
-  refuse(read.skip_bad_rows || read.split_turns || !read.columns.empty() || !read.encoding.empty() ||
-             !read.chat_template.empty() || !read.template_args.empty() ||
+  refuse(read.skip_bad_rows || read.split_turns || !read.columns.empty() ||
+             !read.encoding.empty() || !read.chat_template.empty() || !read.template_args.empty() ||
              read.data_format != DataFormat::automatic || read.document != Document::paragraph,
          "a flag for reading rows, such as --column or --skip-bad-rows,", "Leave it out");
   RONDO_CHECK(job.image_size.value_or(1) >= 1 && job.image_size.value_or(1) <= kLargestImageSide,
@@ -179,7 +180,10 @@ class ImageJob {
   }
 
   Trainee trainee(Batches& batches) {
-    return {*pipeline_, model_->net.named_parameters(), dtype(), stop_,
+    return {*pipeline_,
+            model_->net.named_parameters(),
+            dtype(),
+            stop_,
             [this, &batches](StepReport& report) {
               ImageBatch batch;
               try {
@@ -190,7 +194,8 @@ class ImageJob {
               report.tokens = report.images = batch.images;
               return pipeline_->forward_backward(batch.inputs, batch.labels, loss_);
             },
-            [&batches](std::int64_t count) { batches.skip(count); }, model_->net.named_buffers()};
+            [&batches](std::int64_t count) { batches.skip(count); },
+            model_->net.named_buffers()};
   }
 
   EvalResult evaluate(const ImageSet& set) {
@@ -362,8 +367,9 @@ TrainResult train(const TrainOptions& given, const Log& log) {
   run.settings["micro_batches"] = micro_batches;
   if (test) run.evaluate = [&] { return job.evaluate(*test); };
   const std::size_t parameters = run.trainee.parameters.size();
-  run.identity = {{"model", {{"parameter tensors", parameters}, {"classes", model.net.config().num_classes}}},
-                  {"data", {{"images", data.size()}, {"checksum", checksum_of(data)}}}};
+  run.identity = {
+      {"model", {{"parameter tensors", parameters}, {"classes", model.net.config().num_classes}}},
+      {"data", {{"images", data.size()}, {"checksum", checksum_of(data)}}}};
   run.load = [&] { return options.from_scratch ? "" : job.checksum_of_body(); };
   const DType save_dtype = options.save_dtype.value_or(DType::fp32);
   run.save = [&](const fs::path& to) { model.save(to, save_dtype); };

@@ -102,7 +102,8 @@ void write_record(const fs::path& folder, const Json& record) {
     }
   }
   whole["files"] = files;
-  const std::string rest = whole.dump(2, ' ', false, Json::error_handler_t::replace).substr(1) + '\n';
+  const std::string rest =
+      whole.dump(2, ' ', false, Json::error_handler_t::replace).substr(1) + '\n';
   write_file(folder / kRecord, checksum_line(rest) + rest);
 }
 

@@ -26,10 +26,11 @@ fs::path choose_checkpoint(const ExportOptions& options) {
   RONDO_CHECK(fs::is_directory(options.run, error), "{} is no folder. Give the --out of a run.",
               options.run.string());
   const auto checkpoints = list_checkpoints(options.run);
-  RONDO_CHECK(!checkpoints.empty(),
-              "{} has no checkpoint. A run saves them with --save-every, and when it ends, its model "
-              "is in model/.",
-              options.run.string());
+  RONDO_CHECK(
+      !checkpoints.empty(),
+      "{} has no checkpoint. A run saves them with --save-every, and when it ends, its model "
+      "is in model/.",
+      options.run.string());
   if (options.best) {
     const auto best = find_best(options.run);
     RONDO_CHECK(best, "no checkpoint in {} was evaluated. Give --step.", options.run.string());
@@ -62,7 +63,8 @@ void check_destination(const ExportOptions& options) {
 TensorSource converted(const SafetensorsReader& reader, const StoredTensor& tensor, DType dtype,
                        bool trained_in_bf16) {
   return {tensor.name, dtype, tensor.shape,
-          [&reader, &tensor, dtype, trained_in_bf16](std::int64_t first, std::int64_t count, void* out) {
+          [&reader, &tensor, dtype, trained_in_bf16](std::int64_t first, std::int64_t count,
+                                                     void* out) {
             if (dtype == tensor.dtype) return reader.read(tensor, first, count, out);
             std::vector<float> masters(count);
             reader.read(tensor, first, count, masters.data());
@@ -80,9 +82,10 @@ void write_model(const fs::path& checkpoint, const Json& record, std::optional<D
   std::vector<TensorSource> sources;
   for (const StoredTensor& tensor : reader.tensors()) {
     const auto saved = saved_dtypes.find(tensor.name);  // a buffer has none
-    const DType own = saved == saved_dtypes.end()
-                          ? tensor.dtype
-                          : dtype.value_or(read_choice(tensor.name, kDTypeNames, saved->get<std::string>()));
+    const DType own =
+        saved == saved_dtypes.end()
+            ? tensor.dtype
+            : dtype.value_or(read_choice(tensor.name, kDTypeNames, saved->get<std::string>()));
     sources.push_back(converted(reader, tensor, own, record.at("settings").at("dtype") == "bf16"));
   }
   write_safetensors_folder(out, sources, kShardBytes);

@@ -26,10 +26,13 @@ void check_saves_and_evaluations(const TrainOptions& options) {
               "give --eval-data or --eval-fraction, not both");
   RONDO_CHECK(options.eval_every.value_or(0) >= 0, "--eval-every must be 0 or more");
   RONDO_CHECK(has_eval_data(options) || (options.eval_every.value_or(0) == 0 && !options.keep_best),
-              "{} needs --eval-data or --eval-fraction", options.keep_best ? "--keep-best" : "--eval-every");
+              "{} needs --eval-data or --eval-fraction",
+              options.keep_best ? "--keep-best" : "--eval-every");
   RONDO_CHECK(options.save_every >= 0, "--save-every must be 0 or more");
-  RONDO_CHECK(options.save_minutes >= 0 && std::isfinite(options.save_minutes), "--save-minutes must be 0 or more");
-  RONDO_CHECK(options.keep.value_or(1) >= 1 && options.keep.value_or(1) <= INT32_MAX, "--keep must be at least 1");
+  RONDO_CHECK(options.save_minutes >= 0 && std::isfinite(options.save_minutes),
+              "--save-minutes must be 0 or more");
+  RONDO_CHECK(options.keep.value_or(1) >= 1 && options.keep.value_or(1) <= INT32_MAX,
+              "--keep must be at least 1");
   RONDO_CHECK(options.resume || !options.allow_changes, "--allow-changes needs --resume");
 }
 
@@ -82,10 +85,11 @@ void check_exists(const DataSource& source) {
   std::vector<WeightedData> parts = {{source.file, source.weight}};
   parts.insert(parts.end(), source.more.begin(), source.more.end());
   for (auto part = parts.begin(); part != parts.end(); ++part) {
-    RONDO_CHECK(part->weight > 0 && part->weight <= kLargestWeight,
-                "{} {} has the weight {}. It is how often an epoch passes over the data, so it must "
-                "be above 0, and at most {}.",
-                flag, part->path.string(), part->weight, kLargestWeight);
+    RONDO_CHECK(
+        part->weight > 0 && part->weight <= kLargestWeight,
+        "{} {} has the weight {}. It is how often an epoch passes over the data, so it must "
+        "be above 0, and at most {}.",
+        flag, part->path.string(), part->weight, kLargestWeight);
     if (part == parts.begin() && !source.rows.empty()) continue;
     if (!is_glob(part->path)) check_exists(flag, part->path);
     RONDO_CHECK(std::ranges::count(parts, part->path, &WeightedData::path) == 1,
@@ -107,7 +111,8 @@ void check_job_options(const JobOptions& options) {
       !options.runtime.fp16_accumulation || options.dtype == DType::fp16,
       "--fp16-accumulation needs --dtype fp16: cards sum no other dtype's products in fp16");
   if (!options.data.empty()) check_exists(data_of(options));
-  if (!options.read.chat_template.empty()) check_exists("--chat-template", options.read.chat_template);
+  if (!options.read.chat_template.empty())
+    check_exists("--chat-template", options.read.chat_template);
 }
 
 void check_train_options(const TrainOptions& options) {
@@ -186,8 +191,10 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
 fs::path Job::fetch(HubFiles files) {
   std::string model = scenario_.job.model;
   // The weights must be of the config's commit, though the branch may have moved since.
-  if (files == HubFiles::all && commit()) model = model.substr(0, model.find('@')) + '@' + *commit();
-  return stop_.while_downloading(log_, [&](const Log& log) { return resolve_model(model, files, log); });
+  if (files == HubFiles::all && commit())
+    model = model.substr(0, model.find('@')) + '@' + *commit();
+  return stop_.while_downloading(log_,
+                                 [&](const Log& log) { return resolve_model(model, files, log); });
 }
 
 // A forecast adds the weights to what the program holds, which must not have them too.

@@ -6,9 +6,9 @@
 #include "rondo/models/language_model.h"
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tools/train/forecast.h"
+#include "rondo/tools/train/job_data.h"
 #include "rondo/tools/train/stop.h"
 #include "rondo/tools/train/trainer.h"
-#include "rondo/tools/train/job_data.h"
 
 namespace rondo {
 

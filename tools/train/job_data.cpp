@@ -42,7 +42,8 @@ void check_and_describe(const Dataset& data, const DataContext& context) {
               name);
   for (const Dataset::Part& part : data.parts()) {
     say(context.log.info, "data: {}, {}{}", part.name, to_string(part.summary),
-        part.weight == 1 ? "" : fmt::format("; {} an epoch", count_of(part.rows_in_epoch(), "row")));
+        part.weight == 1 ? ""
+                         : fmt::format("; {} an epoch", count_of(part.rows_in_epoch(), "row")));
   }
   if (data.parts().size() > 1) say(context.log.info, "data: in all, {}", to_string(summary));
   if (summary.longest > context.config.max_positions) {

@@ -16,8 +16,8 @@ constexpr int kMostSkippedInARow = 5;
 
 class Loop {
  public:
-  Loop(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options, const Steps& steps,
-       const Log& log, Progress& progress)
+  Loop(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options,
+       const Steps& steps, const Log& log, Progress& progress)
       : options_(options),
         log_(log),
         trainee_(trainee),
@@ -143,7 +143,10 @@ class Loop {
 
 Trainee trainee_of(Job& job, BatchOrder order) {
   const auto batches = std::make_shared<BatchOrder>(std::move(order));
-  return {job.pipeline(), job.model().decoder().named_parameters(), job.dtype(), job.stop(),
+  return {job.pipeline(),
+          job.model().decoder().named_parameters(),
+          job.dtype(),
+          job.stop(),
           [&job, batches](StepReport& report) {
             const Batch batch = pack(batches->next(), job.split());
             report.tokens = batch.tokens;

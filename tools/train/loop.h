@@ -1,8 +1,8 @@
 #pragma once
 
-#include "rondo/tools/train/job.h"
 #include "rondo/optim/engine.h"
 #include "rondo/tools/train/checkpoint.h"
+#include "rondo/tools/train/job.h"
 
 namespace rondo {
 

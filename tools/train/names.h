@@ -19,8 +19,11 @@ using Name = std::pair<std::string_view, Enum>;
 
 constexpr Name<TrainOn> kTrainOnNames[] = {
     {"assistant", TrainOn::assistant}, {"last", TrainOn::last}, {"all", TrainOn::all}};
-constexpr Name<DataFormat> kDataFormatNames[] = {{"auto", DataFormat::automatic}, {"json", DataFormat::json},
-    {"csv", DataFormat::csv}, {"tsv", DataFormat::tsv}, {"text", DataFormat::text}};
+constexpr Name<DataFormat> kDataFormatNames[] = {{"auto", DataFormat::automatic},
+                                                 {"json", DataFormat::json},
+                                                 {"csv", DataFormat::csv},
+                                                 {"tsv", DataFormat::tsv},
+                                                 {"text", DataFormat::text}};
 constexpr Name<Document> kDocumentNames[] = {
     {"paragraph", Document::paragraph}, {"line", Document::line}, {"file", Document::file}};
 constexpr Name<Augment> kAugmentNames[] = {{"none", Augment::none},

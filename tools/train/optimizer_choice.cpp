@@ -3,8 +3,8 @@
 #include <cctype>
 
 #include "rondo/core/check.h"
-#include "rondo/optim/rules.h"
 #include "rondo/core/numeric.h"
+#include "rondo/optim/rules.h"
 
 namespace rondo {
 namespace {

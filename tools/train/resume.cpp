@@ -24,14 +24,16 @@ const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image
 const Keys kOfTheTokens = {"data",          "data_weight", "more_data",   "eval_fraction",
                            "max_length",    "train_on",    "split_turns", "chat_template",
                            "template_args", "columns",     "document",    "skip_bad_rows"};
-const Keys kOfTheCourse = {"batch_size", "shuffle",      "seed",         "augment",   "lr",
-                           "schedule",   "warmup_steps", "weight_decay", "clip_norm", "optimizer_options"};
+const Keys kOfTheCourse = {"batch_size", "shuffle",          "seed",         "augment",
+                           "lr",         "schedule",         "warmup_steps", "weight_decay",
+                           "clip_norm",  "optimizer_options"};
 const Keys kOfTheRounding = {"micro_batch_tokens", "micro_batches", "fp16_accumulation"};
 
 std::string shown(const Json& value) {
   const std::string text = value.is_null() ? "not set"
-                           : value.is_string() ? value.get<std::string>()
-                                               : value.dump(-1, ' ', false, Json::error_handler_t::replace);
+                           : value.is_string()
+                               ? value.get<std::string>()
+                               : value.dump(-1, ' ', false, Json::error_handler_t::replace);
   return fmt::format("{:.100}", text);
 }
 
@@ -76,9 +78,10 @@ Differences operator+(Differences first, const Differences& second) {
 }
 
 [[noreturn]] void refuse_damaged(const TrainOptions& options, const std::string& cause) {
-  fail("{}. No checkpoint in {} is whole. Restore one from a copy, or start over with --overwrite "
-       "in place of --resume.",
-       cause, (options.out / kCheckpoints).string());
+  fail(
+      "{}. No checkpoint in {} is whole. Restore one from a copy, or start over with --overwrite "
+      "in place of --resume.",
+      cause, (options.out / kCheckpoints).string());
 }
 
 }  // namespace
@@ -102,7 +105,8 @@ TrainOptions with_stored_defaults(TrainOptions options, const Json& record) {
   if (record.is_null()) return options;
   const Json& stored = record.at("settings");
   JobOptions& job = options.job;
-  if (!job.dtype) job.dtype = read_choice("dtype", kDTypeNames, stored.at("dtype").get<std::string>());
+  if (!job.dtype)
+    job.dtype = read_choice("dtype", kDTypeNames, stored.at("dtype").get<std::string>());
   if (!job.micro_batch_tokens && !job.micro_batches) {
     if (stored.contains("micro_batches")) job.micro_batches = stored["micro_batches"].get<int>();
     if (stored.contains("micro_batch_tokens"))
@@ -122,17 +126,20 @@ TrainOptions with_stored_defaults(TrainOptions options, const Json& record) {
   return options;
 }
 
-void check_same_run(const Json& record, const Run& run, const TrainOptions& options, const Log& log) {
+void check_same_run(const Json& record, const Run& run, const TrainOptions& options,
+                    const Log& log) {
   const Json& stored = record.at("identity");
   const std::int64_t step = record.at("progress").at("step");
   const std::string where = checkpoint_folder(options.out, step);
-  const char* remedy = "Resume with what it was saved with, which run.json lists, or choose another --out";
+  const char* remedy =
+      "Resume with what it was saved with, which run.json lists, or choose another --out";
 
   Differences of_model;
   compare("its", stored.at("model"), run.identity.at("model"), of_model);
   const Differences of_state = compare_settings(record, run, kOfTheState);
   if (of_state.empty() && stored.contains("weights") && run.identity.contains("weights"))
-    compare("the checksum of its first weights", stored["weights"], run.identity["weights"], of_model);
+    compare("the checksum of its first weights", stored["weights"], run.identity["weights"],
+            of_model);
   RONDO_CHECK(of_model.empty(), "{} is of another model: {}. {}.", where,
               listed(compare_settings(record, run, {"model"}) + of_model), remedy);
   RONDO_CHECK(of_state.empty(), "{} holds another kind of state: {}. {}.", where, listed(of_state),
@@ -175,7 +182,8 @@ Progress restore_newest(const TrainingState& state, const Run& run, const TrainO
       const fs::path aside = path.string() + ".damaged";
       remove_whole(aside);
       fs::rename(path, aside);
-      say(log.warning, "{}. That checkpoint is damaged, so step {} is used. It is now {}, which you may remove.",
+      say(log.warning,
+          "{}. That checkpoint is damaged, so step {} is used. It is now {}, which you may remove.",
           cause, entry->first, aside.string());
     }
     say(log.info, "resuming from {}", folder.string());

@@ -15,7 +15,8 @@ TrainOptions with_stored_defaults(TrainOptions options, const Json& record);
 
 /// Throws, with the differences, unless `run` may go on from the record. It warns of those that
 /// are allowed. Weights are compared only if `run` has their checksum.
-void check_same_run(const Json& record, const Run& run, const TrainOptions& options, const Log& log);
+void check_same_run(const Json& record, const Run& run, const TrainOptions& options,
+                    const Log& log);
 
 /// Restores the newest checkpoint that is whole, and sets the newer ones aside.
 Progress restore_newest(const TrainingState& state, const Run& run, const TrainOptions& options,

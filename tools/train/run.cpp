@@ -47,9 +47,10 @@ class Conductor {
     } catch (const UnreadableBatch& error) {
       if (!saver_ || result_.steps == 0) throw;
       save_unfinished(Saver::Reason::stop);
-      fail("{}. The run stopped after step {}, and {} has its weights. Restore the data, and add "
-           "--resume.",
-           error.what(), result_.steps, result_.model.string());
+      fail(
+          "{}. The run stopped after step {}, and {} has its weights. Restore the data, and add "
+          "--resume.",
+          error.what(), result_.steps, result_.model.string());
     }
     const Plan last_plan = pipeline_.plan();
     result_.cancelled = is_healthy && result_.steps < total_steps();
@@ -76,10 +77,11 @@ class Conductor {
     const bool resumes = !record.is_null();
     resumes ? check_same_run(record, run_, options_, log_) : folder_.check_start(run_.settings);
     if (folder_.exists()) {
-      check_disk(disk_needs(run_, options_), options_, resumes ? progress_of(record).result.steps : 0,
-                 total_steps(), log_);
+      check_disk(disk_needs(run_, options_), options_,
+                 resumes ? progress_of(record).result.steps : 0, total_steps(), log_);
     }
-    if (const std::string weights = run_.load(); !weights.empty()) run_.identity["weights"] = weights;
+    if (const std::string weights = run_.load(); !weights.empty())
+      run_.identity["weights"] = weights;
     std::optional<EvalResult> at_start;
     if (resumes) {
       progress_ = restore_newest(state_, run_, options_, log_);
@@ -94,7 +96,8 @@ class Conductor {
     if (run_.evaluate && result_.steps == total_steps()) progress_.eval_loss.reset();
     folder_.start(run_.settings, progress_);
     if (folder_.exists())
-      saver_.emplace(run_, state_, disk_needs(run_, options_), folder_, options_, log_, result_.steps);
+      saver_.emplace(run_, state_, disk_needs(run_, options_), folder_, options_, log_,
+                     result_.steps);
     if (at_start) {
       result_.initial_eval_loss = at_start->loss;
       result_.initial_eval_accuracy = at_start->accuracy;

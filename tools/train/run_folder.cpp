@@ -54,9 +54,11 @@ void check_writable(const fs::path& path) {
 std::size_t bytes_up_to(const Progress& progress, std::string_view metrics) {
   std::size_t bytes = 0;
   for (std::size_t end = metrics.find('\n'); end != metrics.npos; end = metrics.find('\n', bytes)) {
-    const Json line = Json::parse(metrics.substr(bytes, end - bytes), nullptr, /*allow_exceptions=*/false);
+    const Json line =
+        Json::parse(metrics.substr(bytes, end - bytes), nullptr, /*allow_exceptions=*/false);
     if (!line.contains("step") || line["step"] > progress.result.steps) break;
-    if (line["step"] == progress.result.steps && line.contains("eval_loss") && !progress.eval_loss) break;
+    if (line["step"] == progress.result.steps && line.contains("eval_loss") && !progress.eval_loss)
+      break;
     bytes = end + 1;
   }
   return bytes;
@@ -69,7 +71,8 @@ void check_other_files(const TrainOptions& options) {
        {std::pair{"--trace", trace}, std::pair{"--save-plan", options.save_plan}}) {
     RONDO_CHECK(!is_same_path(file, options.out), "{0} and --out are both {1}. Choose another {0}.",
                 flag, options.out.string());
-    for (const char* name : {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel, kCheckpoints}) {
+    for (const char* name :
+         {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel, kCheckpoints}) {
       const fs::path entry = options.out / name;
       RONDO_CHECK(!is_same_path(file, entry) && !is_same_path(file.parent_path(), entry),
                   "the run itself writes {}. Choose another {}.", entry.string(), flag);
@@ -120,13 +123,15 @@ void RunFolder::check_contents() const {
                 (path_ / name).string());
   }
   RONDO_CHECK(holds_run || !has_checkpoints,
-              "{} has checkpoints, and no run.json. Add --resume, or choose another --out.", path_.string());
+              "{} has checkpoints, and no run.json. Add --resume, or choose another --out.",
+              path_.string());
   // Checkpoints that came after the record was looked for are another run's.
   if (resumes_ && holds_run && has_checkpoints != record_.is_null()) return;
-  RONDO_CHECK(overwrites_,
-              "{} already exists and is not empty. Choose another --out, or add {}--overwrite to {}.",
-              path_.string(), has_checkpoints ? "--resume to go on with it, or " : "",
-              holds_run ? "replace the run in it" : "write there all the same");
+  RONDO_CHECK(
+      overwrites_,
+      "{} already exists and is not empty. Choose another --out, or add {}--overwrite to {}.",
+      path_.string(), has_checkpoints ? "--resume to go on with it, or " : "",
+      holds_run ? "replace the run in it" : "write there all the same");
 }
 
 void RunFolder::check_start(const Json& settings) const {
@@ -134,10 +139,11 @@ void RunFolder::check_start(const Json& settings) const {
   if (!overwrites_ && fs::exists(path_ / kModel)) {
     const Json stored = stored_settings(path_);
     for (const auto& [key, value] : stored.items()) {
-      RONDO_CHECK(key == "template_time" || key == "devices" || settings.value(key, Json()) == value,
-                  "{} has no checkpoint to resume from, and its model is of a run whose `{}` was {}. "
-                  "Choose another --out, or add --overwrite to start over and replace that model.",
-                  path_.string(), key, value.dump());
+      RONDO_CHECK(
+          key == "template_time" || key == "devices" || settings.value(key, Json()) == value,
+          "{} has no checkpoint to resume from, and its model is of a run whose `{}` was {}. "
+          "Choose another --out, or add --overwrite to start over and replace that model.",
+          path_.string(), key, value.dump());
     }
   }
   say(log_.info, "{} has no checkpoint yet, so the run starts from its first step", path_.string());
@@ -172,7 +178,8 @@ void RunFolder::add_line(const Json& line) {
   } catch (const Error& error) {
     metrics_->truncate(size);
     if (!was_failing)
-      say(log_.warning, "{}. Training goes on, and the lines follow once there is room.", error.what());
+      say(log_.warning, "{}. Training goes on, and the lines follow once there is room.",
+          error.what());
   }
 }
 

@@ -242,10 +242,13 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
 
   JobOptions dated = job;
   if (!dated.read.template_time) dated.read.template_time = std::time(nullptr);
-  const TrainingData data = read_training_data(run, {folder, forecaster.config(), dated, log, stop});
-  std::vector<Workload> workloads = {training_on(data.train.size() > 0 ? &data.train : nullptr, run)};
+  const TrainingData data =
+      read_training_data(run, {folder, forecaster.config(), dated, log, stop});
+  std::vector<Workload> workloads = {
+      training_on(data.train.size() > 0 ? &data.train : nullptr, run)};
   if (data.eval) workloads.push_back({&*data.eval});
-  const std::size_t data_bytes = data.train.bytes_in_memory() + (data.eval ? data.eval->bytes_in_memory() : 0);
+  const std::size_t data_bytes =
+      data.train.bytes_in_memory() + (data.eval ? data.eval->bytes_in_memory() : 0);
 
   const Hardware hardware = hardware_of(options, data_bytes);
   if (job.runtime.fp16_accumulation && hardware.kind == DeviceKind::cpu)

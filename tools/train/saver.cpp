@@ -46,9 +46,9 @@ void check_disk(const DiskNeeds& needs, const TrainOptions& options, std::int64_
               options.out.string(), format_bytes(room), format_bytes(needs.model));
   const auto fitting = static_cast<std::int64_t>((room - needs.model) / needs.checkpoint);
   const std::string shortage =
-      fmt::format("{} has {} free. Beside the model's {}, that holds {} of {}", options.out.string(),
-                  format_bytes(room), format_bytes(needs.model), count_of(fitting, "checkpoint"),
-                  format_bytes(needs.checkpoint));
+      fmt::format("{} has {} free. Beside the model's {}, that holds {} of {}",
+                  options.out.string(), format_bytes(room), format_bytes(needs.model),
+                  count_of(fitting, "checkpoint"), format_bytes(needs.checkpoint));
 
   // One more is being written before the oldest goes.
   const std::int64_t spare = options.keep_best ? 2 : 1;
@@ -56,13 +56,15 @@ void check_disk(const DiskNeeds& needs, const TrainOptions& options, std::int64_
   std::int64_t needed = every > 0 ? (total_steps - 1) / every + 1 - step / every : 0;
   if (options.keep_best) needed += every > 0 ? 1 : options.keep.value_or(kKeptByDefault) + spare;
   if (options.keep) needed = std::min(needed, *options.keep + spare);
-  RONDO_CHECK(needed <= fitting, "{}, and the run needs {} at once. Make room, choose another --out, or {}.",
-              shortage, needed,
+  RONDO_CHECK(needed <= fitting,
+              "{}, and the run needs {} at once. Make room, choose another --out, or {}.", shortage,
+              needed,
               fitting > spare ? fmt::format("add --keep {}", fitting - spare)
                               : "leave out --save-every and --keep-best");
   if (options.save_minutes > 0 && fitting <= options.keep.value_or(kKeptByDefault) && needed == 0) {
     say(log.warning, "{}, so timed saves will fail{}", shortage,
-        fitting > 1 ? fmt::format(". Add --keep {}.", fitting - 1) : ". Make room, or choose another --out.");
+        fitting > 1 ? fmt::format(". Add --keep {}.", fitting - 1)
+                    : ". Make room, or choose another --out.");
   }
 }
 
@@ -85,7 +87,8 @@ std::optional<Saver::Reason> Saver::reason_for(std::int64_t step, std::optional<
     if (*eval_loss < (best ? best->second : INFINITY)) return Reason::best;
   }
   // Or resuming a run that has ended would take its last steps again.
-  if (is_last) return saved_step_ > 0 || saving_.valid() ? std::optional(Reason::time) : std::nullopt;
+  if (is_last)
+    return saved_step_ > 0 || saving_.valid() ? std::optional(Reason::time) : std::nullopt;
   const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - last_save_;
   if (options_.save_minutes > 0 && minutes.count() >= options_.save_minutes && !saving_.valid())
     return Reason::time;
@@ -166,7 +169,8 @@ void Saver::write(std::unique_ptr<Snapshot> snapshot, std::int64_t step, Reason 
 
 void Saver::prune() const {
   auto older = list_checkpoints(options_.out);
-  for (std::int64_t kept = 0; kept < options_.keep.value_or(kKeptByDefault) && !older.empty(); ++kept)
+  for (std::int64_t kept = 0; kept < options_.keep.value_or(kKeptByDefault) && !older.empty();
+       ++kept)
     older.erase(std::prev(older.end()));
   if (const auto best = options_.keep_best ? find_best(options_.out) : std::nullopt)
     older.erase(best->first);

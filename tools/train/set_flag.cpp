@@ -17,7 +17,8 @@ struct Given : GivenFlag {
 
   void add_to(std::map<std::string, std::string>& map) const {
     const std::size_t equals = text.find('=');
-    RONDO_CHECK(equals != std::string::npos && equals > 0, "{} is '{}': expected NAME=VALUE", flag, text);
+    RONDO_CHECK(equals != std::string::npos && equals > 0, "{} is '{}': expected NAME=VALUE", flag,
+                text);
     map[text.substr(0, equals)] = text.substr(equals + 1);
   }
 };
@@ -92,34 +93,51 @@ constexpr Flag kFlags[] = {
 };
 
 #undef SETS
-#define SETS(assignment) [](auto& to, const GivenFlag& flag) { const Given given(flag); assignment; }
+#define SETS(assignment)                \
+  [](auto& to, const GivenFlag& flag) { \
+    const Given given(flag);            \
+    assignment;                         \
+  }
 
 constexpr SharedFlag<ReadOptions> kReadingFlags[] = {
-    {"column", "FIELD=NAME", "Such as question=Frage. May be repeated.", SETS(given.add_to(to.columns))},
+    {"column", "FIELD=NAME", "Such as question=Frage. May be repeated.",
+     SETS(given.add_to(to.columns))},
     {"data-format", "json|csv|tsv|text", "[by the file's name and first line]",
      SETS(to.data_format = read_choice(given.flag, kDataFormatNames, given.text))},
-    {"encoding", "NAME", "Of text that is not Unicode, such as windows-1252", SETS(to.encoding = given.text)},
+    {"encoding", "NAME", "Of text that is not Unicode, such as windows-1252",
+     SETS(to.encoding = given.text)},
     {"document", "paragraph|line|file", "What one is in plain text [paragraph]",
      SETS(to.document = read_choice(given.flag, kDocumentNames, given.text))},
-    {"skip-bad-rows", "", "Count them in a warning, and go on", SETS(to.skip_bad_rows = given.is_on())},
+    {"skip-bad-rows", "", "Count them in a warning, and go on",
+     SETS(to.skip_bad_rows = given.is_on())},
     {"chat-template", "FILE", "In place of the model's", SETS(to.chat_template = given.text)},
-    {"template-arg", "NAME=VALUE", "Such as enable_thinking=false. May be repeated.", SETS(given.add_to(to.template_args))},
+    {"template-arg", "NAME=VALUE", "Such as enable_thinking=false. May be repeated.",
+     SETS(given.add_to(to.template_args))},
     {"template-time", "SECONDS", "Since 1970, for a template that writes the date [now]",
      SETS(to.template_time = read_number<std::uint32_t>(given.flag, given.text))},
-    {"split-turns", "", "Make a row of each answer, with what comes before it", SETS(to.split_turns = given.is_on())},
+    {"split-turns", "", "Make a row of each answer, with what comes before it",
+     SETS(to.split_turns = given.is_on())},
     {"data-cache", "DIR|off", "Where tokens are kept [~/.cache/rondo/data]",
-     SETS(to.use_data_cache = given.text != "off"; to.data_cache = to.use_data_cache ? given.text : "")},
+     SETS(to.use_data_cache = given.text != "off";
+          to.data_cache = to.use_data_cache ? given.text : "")},
 };
 
 constexpr SharedFlag<TrainOptions> kCheckpointFlags[] = {
-    {"eval-fraction", "X", "Hold out this share of the data, to evaluate on", SETS(to.eval_fraction = given.number())},
-    {"eval-every", "N", "Steps between evaluations [--save-every, or 500]", SETS(to.eval_every = given.count())},
+    {"eval-fraction", "X", "Hold out this share of the data, to evaluate on",
+     SETS(to.eval_fraction = given.number())},
+    {"eval-every", "N", "Steps between evaluations [--save-every, or 500]",
+     SETS(to.eval_every = given.count())},
     {"save-every", "N", "Steps between checkpoints", SETS(to.save_every = given.count())},
-    {"save-minutes", "X", "Also save after so long with no save; 0 for never [30]", SETS(to.save_minutes = given.number())},
-    {"keep", "N", "Keep only the newest N [those of --save-every, and the newest 2]", SETS(to.keep = given.count())},
-    {"keep-best", "", "Also keep the one with the lowest evaluation loss", SETS(to.keep_best = given.is_on())},
-    {"resume", "", "Go on from the newest checkpoint, if there is one", SETS(to.resume = given.is_on())},
-    {"allow-changes", "", "Resume even with other data, or another --lr and the like", SETS(to.allow_changes = given.is_on())},
+    {"save-minutes", "X", "Also save after so long with no save; 0 for never [30]",
+     SETS(to.save_minutes = given.number())},
+    {"keep", "N", "Keep only the newest N [those of --save-every, and the newest 2]",
+     SETS(to.keep = given.count())},
+    {"keep-best", "", "Also keep the one with the lowest evaluation loss",
+     SETS(to.keep_best = given.is_on())},
+    {"resume", "", "Go on from the newest checkpoint, if there is one",
+     SETS(to.resume = given.is_on())},
+    {"allow-changes", "", "Resume even with other data, or another --lr and the like",
+     SETS(to.allow_changes = given.is_on())},
 };
 
 #undef SETS
@@ -133,9 +151,10 @@ std::span<const SharedFlag<TrainOptions>> checkpoint_flags() { return kCheckpoin
 WeightedData read_weighted_data(const std::string& flag, const std::string& text) {
   const std::size_t colon = text.rfind(':');
   std::error_code error;
-  const bool has_weight = colon != std::string::npos && colon + 1 < text.size() &&
-                          text.find_first_not_of("0123456789.-+e", colon + 1) == std::string::npos &&
-                          !std::filesystem::exists(text, error);
+  const bool has_weight =
+      colon != std::string::npos && colon + 1 < text.size() &&
+      text.find_first_not_of("0123456789.-+e", colon + 1) == std::string::npos &&
+      !std::filesystem::exists(text, error);
   if (!has_weight) return {text};
   return {text.substr(0, colon), read_number<double>(flag + "'s weight", text.substr(colon + 1))};
 }

@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/tools/data/row_encoder.h"
 #include "rondo/tools/images/image_trainer.h"
 #include "rondo/tools/train/names.h"
+#include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
-#include "rondo/tools/train/say.h"
-#include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run_settings.h"
-#include "rondo/tools/data/row_encoder.h"
+#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -50,8 +50,9 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   refuse_for_text(given.job.image_size.has_value(), "--image-size", given.job);
   refuse_for_text(given.augment.has_value(), "--augment", given.job);
   check_exists(data_of(given.job));
-  RONDO_CHECK(!given.out.empty() || (loaded && given.save_every == 0 && !given.resume && !given.keep_best),
-              "--out is missing");
+  RONDO_CHECK(
+      !given.out.empty() || (loaded && given.save_every == 0 && !given.resume && !given.keep_best),
+      "--out is missing");
   RunFolder folder(given, log);
   const TrainOptions options = with_stored_defaults(given, folder.record());
   Job job(options.job, &options, log, loaded);
@@ -87,7 +88,9 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   run.load = [&] {
     job.load_weights(options.seed);
     // A model in memory may have been trained since.
-    return loaded || options.from_scratch ? "" : checksum_of_weights(job.pipeline(), job.model().decoder().parameters());
+    return loaded || options.from_scratch
+               ? ""
+               : checksum_of_weights(job.pipeline(), job.model().decoder().parameters());
   };
   run.save = [&](const std::filesystem::path& to) { job.model().save(to, options.save_dtype); };
   run.write_model_files = [&](const std::filesystem::path& to) { files.write(to, DType::fp32); };

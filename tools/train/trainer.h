@@ -14,9 +14,9 @@
 #include "rondo/optim/schedule.h"
 #include "rondo/runtime/plan.h"
 #include "rondo/runtime/runtime.h"
+#include "rondo/tools/train/read_options.h"
 #include "rondo/tools/train/rows.h"
 #include "rondo/tools/train/train_on.h"
-#include "rondo/tools/train/read_options.h"
 
 // What `rondo train` and `rondo eval` do. Each option is the flag of the same name, and messages
 // call it that. An option that is left empty gets the default that docs/cli.md gives.
