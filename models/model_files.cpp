@@ -6,6 +6,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/file.h"
+#include "rondo/models/hub/cache.h"
 #include "rondo/models/rope.h"
 
 namespace rondo {
@@ -38,10 +39,13 @@ bool may_be_read(const fs::path& name) {
          std::ranges::count(kFiles, name.native()) > 0;
 }
 
+// In a model's own store, or in the one that a whole cache shares: blobs/XX/HASH.
 bool is_hub_blob(const fs::path& file) {
-  const fs::path blobs = file.parent_path();
-  return blobs.filename() == "blobs" &&
-         blobs.parent_path().filename().native().starts_with("models--");
+  constexpr std::size_t kHashDigits = 64;
+  const fs::path parent = file.parent_path().filename();
+  const fs::path above = file.parent_path().parent_path().filename();
+  return (parent == "blobs" && above.native().starts_with("models--")) ||
+         (above == "blobs" && hub::is_hex(file.filename().native(), kHashDigits));
 }
 
 void check_entry(const fs::path& entry, const fs::path& root) {

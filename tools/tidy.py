@@ -28,7 +28,8 @@ OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$.*?^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # But for a namespace's alias, which may be repeated.
 DECLARED_NAME = re.compile(
-    r"^(?:class|struct|enum class) (\w+)|^(?!namespace)[a-z\w][^(={\n]* (\w+)(?:\[\w*\])?(?:[({]| =)",
+    r"^(?:class|struct|enum class) (\w+)"
+    r"|^(?!namespace)[a-z\w][^(={\n]* (\w+)(?:\[\w*\])?(?:[({]| =)",
     re.MULTILINE,
 )
 

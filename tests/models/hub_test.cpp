@@ -324,6 +324,10 @@ TEST_F(Hub, WaitsAsLongAsABusyHubAsks) {
 
 TEST_F(Hub, AFolderMayLinkOnlyToItselfAndToTheCache) {
   const fs::path snapshot = resolve();
+  const fs::path shared = options.cache / "blobs/aa" / std::string(64, 'a');
+  put(shared, weights);
+  fs::remove(weights_blob());
+  fs::create_symlink(shared, weights_blob());
   EXPECT_EQ(resolve_model(snapshot, HubFiles::all, log), snapshot);
   const fs::path model = folder / "model";
   put(model / "kept/config.json", "{}");

@@ -334,6 +334,9 @@ TEST_F(Runs, TrainOnWhenASaveFailsAndKeepTheCheckpointBefore) {
                                  HasSubstr("The checkpoint of step 6 stays")));
   EXPECT_THAT(checkpoints(), ElementsAre("6"));
   EXPECT_EQ(course_of(out_), expected);
+  const Outcome failed = run(flags, {"prlimit", "--fsize=5000"});
+  EXPECT_EQ(failed.status, 1);
+  EXPECT_THAT(failed.err, HasSubstr("--resume goes on from " + checkpoint(6).string()));
   succeed(flags);
   EXPECT_EQ(course_of(out_), expected);
 }

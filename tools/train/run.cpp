@@ -180,18 +180,28 @@ class Conductor {
       result_.checkpoint = checkpoint_folder(options_.out, saver_->saved_step());
   }
 
+  void save_model(bool succeeded) {
+    try {
+      result_.model = folder_.save(run_.save, succeeded);
+    } catch (const std::exception& error) {
+      if (result_.checkpoint.empty()) throw;
+      fail<Error>("{}. Once that is mended, --resume goes on from {}.", error.what(),
+                  result_.checkpoint.string());
+    }
+  }
+
   // The checkpoint comes first, since whoever stopped the run may not wait long.
   void save_unfinished(Saver::Reason reason) {
     if (!saver_) return;
     saver_->save(progress_, reason);
     await_checkpoint();
-    result_.model = folder_.save(run_.save, /*succeeded=*/false);
+    save_model(/*succeeded=*/false);
   }
 
   void finish() {
     if (saver_) {
-      saver_->collect(/*waits=*/true);
-      result_.model = folder_.save(run_.save, /*succeeded=*/true);  // before anything else can fail
+      await_checkpoint();
+      save_model(/*succeeded=*/true);  // before anything else can fail
     }
     if (const std::optional<EvalResult> last = run_.evaluate ? evaluate() : std::nullopt) {
       result_.eval_loss = last->loss;
