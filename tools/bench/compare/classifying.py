@@ -1,6 +1,7 @@
 """Training ResNet-18 on the CPU in fp32, beside torchvision's, from the same weights and images."""
 
 import json
+import math
 import random
 import shutil
 import struct
@@ -17,8 +18,6 @@ RATE = "images_per_second"
 LR = 1e-3
 # Fashion-MNIST's.
 SIDE, CLASSES = 28, 10
-# Later ones drift apart, since Adam's first updates magnify rounding.
-COMPARED_LOSSES = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,15 @@ def write_random_idx(folder: Path, count: int) -> Path:
     return folder
 
 
+def first_step(loss: float, grad_norm: float) -> list[float]:
+    """What the sides must agree on: the loss, and the gradient's norm as a ratio.
+
+    Later losses will not do. Rounding flips a few ReLUs, and Adam's first update magnifies that,
+    so PyTorch's own second loss is 1e-3 from its value in fp64.
+    """
+    return [loss, math.log(grad_norm)]
+
+
 def classify_in_rondo(setting: Setting, work: Work) -> Figures:
     """One more step is run, so that the last measured one too has another queued behind it."""
     out = setting.scratch / "run"
@@ -58,7 +66,7 @@ def classify_in_rondo(setting: Setting, work: Work) -> Figures:
     seconds = sum(step["images"] / step[RATE] for step in measured)
     return {
         RATE: sum(step["images"] for step in measured) / seconds,
-        "losses": [step["loss"] for step in steps[:COMPARED_LOSSES]],
+        "losses": first_step(steps[0]["loss"], steps[0]["grad_norm"]),
     }
 
 
@@ -69,7 +77,7 @@ def classify_in_pytorch(setting: Setting, work: Work, *flags: object) -> Figures
         *("--threads", setting.threads, *flags),
     )
     figures = run_json(command, setting.peer_env)
-    return figures | {"losses": figures["losses"][:COMPARED_LOSSES]}
+    return figures | {"losses": first_step(figures["losses"][0], figures["grad_norms"][0])}
 
 
 def compare_resnet(setting: Setting) -> Iterator[Row]:

@@ -50,18 +50,18 @@ def main() -> None:
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.lr, fused=True)
 
-    times, losses = [time.perf_counter()], []
+    times, losses, norms = [time.perf_counter()], [], []
     for step in range(options.warmup + options.steps):
         batch = slice(step * options.batch_size, (step + 1) * options.batch_size)
         loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True).item())
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
         times.append(time.perf_counter())
     rate = options.steps * options.batch_size / (times[-1] - times[options.warmup])
-    print(json.dumps({"images_per_second": rate, "losses": losses}))
+    print(json.dumps({"images_per_second": rate, "losses": losses, "grad_norms": norms}))
 
 
 if __name__ == "__main__":
