@@ -469,7 +469,7 @@ TEST_F(CApi, HasEveryFlagThatTheCommandHasForLanguageModels) {
     if (help_of_plan.find("\n  --" + name) == help.npos) continue;
     rondo_options_set(options, name.c_str(), "");
     EXPECT_EQ(std::string_view(rondo_last_error()).starts_with("there is no option"),
-              name == "model" || name == "json")
+              name == "model" || name == "config" || name == "json")
         << name;
     ++flags;
   }
