@@ -10,7 +10,7 @@
 namespace rondo {
 namespace {
 
-int checked_dimension(std::string_view op, const Tensor& x, int dimension) {
+int dimension_of(std::string_view op, const Tensor& x, int dimension) {
   RONDO_CHECK(x.defined(), "{}: a tensor is missing", op);
   RONDO_CHECK(dimension >= -x.rank() && dimension < x.rank(),
               "{}: the shape {} has no dimension {}", op, to_string(x.shape()), dimension);
@@ -86,7 +86,7 @@ Tensor picked(std::string_view op, const Tensor& x, int dimension, const Tensor&
 }  // namespace
 
 std::vector<Tensor> slices(const Tensor& x, int dimension, std::span<const IndexRange> ranges) {
-  dimension = checked_dimension("slice", x, dimension);
+  dimension = dimension_of("slice", x, dimension);
   // The pieces write their gradients into one tensor. It is `whole`'s, which nothing else sees, and
   // is passed on to x once they all have.
   const auto sum = std::make_shared<Tensor>();
@@ -116,7 +116,7 @@ std::vector<Tensor> slices(const Tensor& x, int dimension, std::span<const Index
 Tensor concatenate(std::span<const Tensor> pieces, int dimension, std::string_view op) {
   RONDO_CHECK(!pieces.empty(), "{}: there are no tensors", op);
   const Tensor& first = pieces.front();
-  dimension = checked_dimension(op, first, dimension);
+  dimension = dimension_of(op, first, dimension);
   std::int64_t total = 0;
   for (const Tensor& piece : pieces) {
     RONDO_CHECK(piece.defined(), "{}: a tensor is missing", op);
@@ -147,7 +147,7 @@ Tensor concatenate(std::span<const Tensor> pieces, int dimension, std::string_vi
 }
 
 Tensor slice(const Tensor& x, int dim, std::int64_t begin, std::int64_t end, std::int64_t step) {
-  dim = checked_dimension("slice", x, dim);
+  dim = dimension_of("slice", x, dim);
   RONDO_CHECK(step > 0, "slice: the step must be positive, not {}", step);
   const auto clipped = [size = x.size(dim)](std::int64_t bound) {
     return std::clamp<std::int64_t>(bound < 0 ? bound + size : bound, 0, size);
@@ -160,7 +160,7 @@ Tensor slice(const Tensor& x, int dim, std::int64_t begin, std::int64_t end, std
 }
 
 Tensor select(const Tensor& x, int dim, std::int64_t index) {
-  dim = checked_dimension("select", x, dim);
+  dim = dimension_of("select", x, dim);
   RONDO_CHECK(index >= -x.size(dim) && index < x.size(dim),
               "select: the index {} is outside dimension {} of {}", index, dim,
               to_string(x.shape()));
@@ -169,7 +169,7 @@ Tensor select(const Tensor& x, int dim, std::int64_t index) {
 }
 
 std::vector<Tensor> split_with_sizes(const Tensor& x, const Shape& sizes, int dim) {
-  dim = checked_dimension("split_with_sizes", x, dim);
+  dim = dimension_of("split_with_sizes", x, dim);
   std::vector<IndexRange> ranges;
   std::int64_t end = 0;
   for (const std::int64_t size : sizes) {
@@ -184,7 +184,7 @@ std::vector<Tensor> split_with_sizes(const Tensor& x, const Shape& sizes, int di
 }
 
 std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
-  const std::int64_t length = x.size(checked_dimension("split", x, dim));
+  const std::int64_t length = x.size(dimension_of("split", x, dim));
   RONDO_CHECK(size > 0, "split: the size must be positive, not {}", size);
   Shape sizes(length / size, size);
   if (length % size != 0 || length == 0) sizes.push_back(length % size);
@@ -192,7 +192,7 @@ std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
 }
 
 std::vector<Tensor> chunk(const Tensor& x, std::int64_t chunks, int dim) {
-  const std::int64_t length = x.size(checked_dimension("chunk", x, dim));
+  const std::int64_t length = x.size(dimension_of("chunk", x, dim));
   RONDO_CHECK(chunks > 0, "chunk: the number of chunks must be positive, not {}", chunks);
   return length == 0 ? split_with_sizes(x, Shape(chunks, 0), dim)
                      : split(x, (length - 1) / chunks + 1, dim);
@@ -235,7 +235,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
 }
 
 Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
-  dim = checked_dimension("index_select", x, dim);
+  dim = dimension_of("index_select", x, dim);
   check_indices("index_select", "index", index);
   RONDO_CHECK(index.rank() <= 1, "index_select: the index into {} must be a list, not {}",
               to_string(x.shape()), to_string(index.shape()));

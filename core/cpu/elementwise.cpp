@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::int64_t kElementsPerPiece = 1 << 16;
 constexpr std::int64_t kBufferElements = 1024;
-using Buffer = std::array<float, kBufferElements>;
+using Scratch = std::array<float, kBufferElements>;
 
-// Calls `body(first, count)` on runs that fit a Buffer.
+// Calls `body(first, count)` on runs that fit a Scratch.
 template <class Body>
 void for_each_run(std::int64_t count, const Body& body) {
   parallel_for(count, kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
@@ -23,7 +23,7 @@ void for_each_run(std::int64_t count, const Body& body) {
 }
 
 const float* widened(const void* data, DType dtype, std::int64_t first, std::int64_t count,
-                     Buffer& buffer) {
+                     Scratch& buffer) {
   if (dtype == DType::fp32) return static_cast<const float*>(data) + first;
   convert(element_at(data, dtype, first), dtype, buffer.data(), DType::fp32, count);
   return buffer.data();
@@ -32,7 +32,7 @@ const float* widened(const void* data, DType dtype, std::int64_t first, std::int
 }  // namespace
 
 void Fill::cpu() const {
-  Buffer values;
+  Scratch values;
   values.fill(value);
   for_each_run(count, [&](std::int64_t first, std::int64_t size) {
     convert(values.data(), DType::fp32, element_at(out, dtype, first), dtype, size);
@@ -48,8 +48,8 @@ void Cast::cpu() const {
 
 void Sum::cpu() const {
   for_each_run(count, [&](std::int64_t first, std::int64_t size) {
-    Buffer a_buffer;
-    Buffer b_buffer;
+    Scratch a_buffer;
+    Scratch b_buffer;
     const float* left = widened(a, dtype, first, size, a_buffer);
     const float* right = widened(b, b_dtype, first, size, b_buffer);
     float* sums = dtype == DType::fp32 ? static_cast<float*>(out) + first : a_buffer.data();

@@ -171,9 +171,10 @@ jinja::Value parse_tools(const Json& given) {
 }  // namespace
 
 bool read_switch(const Json& value, std::string_view field) {
-  const bool is_on = value == 1 || value == true;
-  require(is_on || value == 0 || value == false, field, "0 or 1", value);
-  return is_on;
+  const Json number = value.is_boolean() ? Json(value.get<bool>() ? 1 : 0) : value;
+  require(number.is_number() && (number.get<double>() == 0 || number.get<double>() == 1), field,
+          "0 or 1", value);
+  return number == 1;
 }
 
 Conversation Conversation::parse(const Json& messages, const Json& tools, std::string_view field) {

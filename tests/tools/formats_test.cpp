@@ -92,8 +92,9 @@ TEST_F(Formats, JsonInAnyLayoutGivesTheSameRows) {
                            two_);
   }
   expect_in_any_encoding("rows.jsonl", spread + '\n' + first + '\n', {two_[1], two_[0]});
+  const std::string lines = first + '\n' + second;
   for (const char* misnamed : {"rows", "rows.txt", "rows.csv"})
-    EXPECT_EQ(rows_of(misnamed, first + '\n' + second), two_);
+    EXPECT_EQ(rows_of(misnamed, lines), two_);
 }
 
 TEST_F(Formats, TablesWithAnySeparatorAndHeaderGiveTheSameRows) {
@@ -430,8 +431,8 @@ TEST_F(Fuzz, Rows) {
   fuzz(
       {R"([{"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "{\"name\": \"f\"}"}], "system": "s", "tools": [{"name": "f"}]}])",
        R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b", "weight": 1, "function_call": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}], "chat_template_kwargs": {"a": "b"}})",
-       "{\"instruction\": \"a\", \"input\": \"\", \"output\": \"b\", \"history\": [[\"c\", "
-       "\"d\"]]}\n{\"text\": \"a\", \"weight\": \"1\"}",
+       R"({"instruction": "a", "input": "", "output": "b", "history": [["c", "d"]]}
+          {"text": "a", "weight": "1"})",
        R"({"prompt": [{"role": "user", "content": "a"}], "completion": "b", "system": "c"})",
        R"({"input_ids": [1, 2], "labels": "[1, 2]", "attention_mask": "[0, 1]", "loss_mask": [1, 1]})",
        "Title\nid, question, answer\n1, \"a \"\"b\"\"\nc\", d\n",
