@@ -25,6 +25,7 @@ CLANG_TIDY = ["clang-tidy-14", "--quiet", "--extra-arg=-Wno-error"]
 
 MOST_IN_A_BATCH = 16
 OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+STANDS_ALONE = re.compile(r"^(#include <hwy/|#define \w+$|int main|using jinja::)", re.MULTILINE)
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$.*?^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # But for a namespace's alias, which may be repeated.
 DECLARED_NAME = re.compile(
@@ -108,7 +109,7 @@ def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Bat
         definitions = {word for word in own.arguments if word.startswith("-DRONDO_")}
         flags = [word for word in own.arguments[:-1] if word not in definitions]  # less the source
         command = Command(own.directory, flags)
-        mixes = not re.search(r"^#include <hwy/|^#define \w+$|^int main", text, re.MULTILINE)
+        mixes = not STANDS_ALONE.search(text)
         for batch in batches:
             fits = len(batch.sources) < MOST_IN_A_BATCH and names.isdisjoint(batch.names)
             if mixes and batch.is_open and batch.command == command and fits:
