@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <iterator>
+#include <sstream>
 
 #include "rondo/core/check.h"
 #include "rondo/tools/data/row_reader.h"
@@ -57,22 +59,29 @@ void walk(const fs::path& folder, const std::function<bool(const fs::path&)>& vi
   }
 }
 
-// By a word that begins or ends one of the names in its path, as in "data/test-00000.parquet".
+// Without its format and its shard's number: "ptb.test-00000-of-00002.txt.gz" has "ptb" and "test".
+std::vector<std::string> words_of(fs::path name, bool is_file) {
+  if (is_file && lower(name.extension()) == ".gz") name = name.stem();
+  std::string text = lower(is_file ? name.stem() : name);
+  std::ranges::replace_if(
+      text, [](char letter) { return letter < 'a' || letter > 'z'; }, ' ');
+  std::istringstream stream(text);
+  std::vector<std::string> words{std::istream_iterator<std::string>(stream), {}};
+  if (!words.empty() && words.back() == "of") words.pop_back();
+  return words;
+}
+
+// By a word that begins or ends the last name in its path that has one.
 WantedSplit split_of(const fs::path& relative) {
   constexpr std::pair<std::string_view, WantedSplit> kWords[] = {
       {"train", WantedSplit::train},      {"training", WantedSplit::train},
       {"test", WantedSplit::test},        {"validation", WantedSplit::validation},
       {"valid", WantedSplit::validation}, {"val", WantedSplit::validation},
       {"dev", WantedSplit::validation},   {"eval", WantedSplit::validation}};
-  for (const auto& [word, split] : kWords) {
-    for (const fs::path& part : relative) {
-      std::string name = lower(part);
-      name.resize(std::min(name.find('.'), name.size()));
-      std::ranges::replace_if(
-          name, [](char letter) { return letter < 'a' || letter > 'z'; }, ' ');
-      const std::string spaced = ' ' + std::string(word) + ' ';
-      if ((' ' + name + ' ').starts_with(spaced) || (' ' + name + ' ').ends_with(spaced))
-        return split;
+  for (fs::path path = relative; path.has_filename(); path = path.parent_path()) {
+    const std::vector<std::string> words = words_of(path.filename(), path == relative);
+    for (const auto& [word, split] : kWords) {
+      if (!words.empty() && (words.front() == word || words.back() == word)) return split;
     }
   }
   return WantedSplit::train;

@@ -69,17 +69,22 @@ bool RowShape::uses(std::string_view field) const {
          (field == question || field == content || std::ranges::count(optional, field) > 0);
 }
 
-std::vector<const RowShape*> shapes_of(const FieldSet& fields) {
+std::vector<const RowShape*> Columns::shapes_of(const FieldSet& fields) const {
   std::vector<const RowShape*> shapes;
   for (const RowShape& shape : kShapes) {
     if (fields.contains(shape.content) &&
         (shape.question.empty() || fields.contains(shape.question)))
       shapes.push_back(&shape);
   }
+  for (const RowShape& shape : kShapes) {
+    if (!needs_answers_ && fields.contains(shape.question) && !fields.contains(shape.content))
+      shapes.push_back(&shape);
+  }
   return shapes;
 }
 
-Columns::Columns(const std::map<std::string, std::string>& renamed) {
+Columns::Columns(const std::map<std::string, std::string>& renamed, bool needs_answers)
+    : needs_answers_(needs_answers) {
   for (const auto& [field, column] : renamed) {
     const auto known = all_fields().find(field);
     RONDO_CHECK(known != all_fields().end(),

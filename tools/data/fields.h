@@ -33,9 +33,6 @@ struct RowShape {
 
 using FieldSet = std::set<std::string_view>;
 
-/// The shapes whose needed fields are all there, the likeliest first.
-std::vector<const RowShape*> shapes_of(const FieldSet& fields);
-
 /// For messages: the fields that are expected, and how to name others.
 extern const char* const kExpectedFields;
 
@@ -43,7 +40,8 @@ extern const char* const kExpectedFields;
 class Columns {
  public:
   /// Takes ReadOptions::columns, and throws if that names no field.
-  explicit Columns(const std::map<std::string, std::string>& renamed = {});
+  explicit Columns(const std::map<std::string, std::string>& renamed = {},
+                   bool needs_answers = true);
 
   struct Meaning {
     /// Empty if it is none.
@@ -52,8 +50,11 @@ class Columns {
     enum Rank { spelt_otherwise, exact, renamed } rank = spelt_otherwise;
   };
   Meaning meaning_of(std::string_view name) const;
+  /// The shapes whose needed fields are all there, the likeliest first.
+  std::vector<const RowShape*> shapes_of(const FieldSet& fields) const;
 
  private:
+  bool needs_answers_;
   std::map<std::string, std::string_view> renamed_;
 };
 

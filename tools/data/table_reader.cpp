@@ -71,7 +71,7 @@ std::optional<Header> find_header(TextInput& input, const Columns& columns, int 
       const auto is_title = [&](const std::string& other) {
         return count_filled(split_line(other, separator)) < std::max<std::size_t>(names.size(), 2);
       };
-      if (shapes_of(fields).empty() ||
+      if (columns.shapes_of(fields).empty() ||
           (fields.size() == 1 && !std::ranges::all_of(above, is_title)))
         continue;
       if (!best || names.size() > best->names.size())
@@ -109,7 +109,20 @@ class TableReader final : public RowReader {
       if (row.problem.empty() && (count_filled(cells) == 0 || is_header(cells))) continue;
       if (row.problem.empty()) row.problem = check_count(cells);
       if (row.problem.empty()) row.json = object_of(cells);
+      const std::size_t width = header_.names.size();
+      has_exact_rows_ |= cells.size() == width;
+      if (row.problem.empty() && cells.size() > width && !is_blank(cells[width - 1]) &&
+          wide_line_ == 0)
+        wide_line_ = row.number;
       return row;
+    }
+    // Where all rows end in a separator, that is how the file was written.
+    if (has_exact_rows_ && wide_line_ > 0) {
+      warnings.push_back(fmt::format(
+          "{}, line {}: the row has more cells than the header and other rows, and the last is "
+          "empty. If one of its texts has the separator in it, its cells are read shifted: put "
+          "that text in double quotes.",
+          input_.name(), std::exchange(wide_line_, 0)));
     }
     return std::nullopt;
   }
@@ -203,7 +216,8 @@ class TableReader final : public RowReader {
     const std::size_t common = std::min(cells.size(), names.size());
     bool fits = std::all_of(cells.begin() + common, cells.end(), is_blank);
     if (common < names.size())
-      fits = !shapes_of(fields_of({names.begin(), names.begin() + common}, columns_)).empty();
+      fits =
+          !columns_.shapes_of(fields_of({names.begin(), names.begin() + common}, columns_)).empty();
     if (fits) return {};
     return fmt::format(
         "the row has {}, and the header has {}. A cell with a line break or {} in it must be "
@@ -234,6 +248,8 @@ class TableReader final : public RowReader {
   const Columns& columns_;
   Header header_;
   bool may_be_spaced_ = false;
+  bool has_exact_rows_ = false;
+  std::int64_t wide_line_ = 0;
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t kMostTokensInMemory = std::size_t{1} << 23;
-constexpr std::uint64_t kReadsBetweenReleases = 1024;
+// Each may map a whole folio of 2 MiB.
+constexpr std::uint64_t kReadsBetweenReleases = 16;
 constexpr std::string_view kMagic = "rondo tokens v1\n";
 constexpr std::size_t kChecksumDigits = 32;
 
