@@ -91,6 +91,8 @@ class Context {
     std::shared_ptr<const KernelErrorHandler> on_kernel_error;
     /// See RuntimeOptions::fp16_accumulation.
     bool fp16_accumulation = false;
+    /// Products of a few rows may take a quicker way, so a row's bits depend on how many there are.
+    bool is_decoding = false;
   };
 
   Context(Stream& stream, Allocator& allocator, const Options& options);

@@ -77,6 +77,11 @@ void load_masters(const Parameter& parameter, const Tensor& weights, std::int64_
       load_masters(part, weights, begin - start, size, element_at(to, dtype, begin - first), dtype);
   }
   if (!state.parts.empty()) return;
+  if (packing_of(parameter) != nullptr) {
+    std::vector<float> values(count);
+    read_packed(parameter, first, count, values.data());
+    return convert(values.data(), DType::fp32, to, dtype, count);
+  }
 
   ParameterBlock& block = *state.block();
   const std::int64_t offset = state.offset() + first;

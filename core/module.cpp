@@ -17,8 +17,10 @@ void fill(const Parameter& parameter, RandomKey key) {
   constexpr std::int64_t kElementsPerPiece = 16384;
   ParameterState& state = state_of(parameter);
   const Initializer initializer = state.initializer;
-  parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> values(end - begin);
+  const FloatSource draw = [&](std::int64_t begin, std::int64_t count, float* out) {
+    const std::span values(out, count);
+    const std::int64_t end = begin + count;
+    std::ranges::fill(values, 0.0F);
     if (initializer.stddev != 0) key.normal(begin, values);
     for (float& value : values) value = initializer.mean + initializer.stddev * value;
     for (std::int64_t i = begin; initializer.bound != 0 && i < end; ++i) {
@@ -31,8 +33,16 @@ void fill(const Parameter& parameter, RandomKey key) {
       for (std::int64_t i = std::max(begin, first); i < std::min(end, first + width); ++i)
         values[i - begin] = 0;
     }
-    write_weights(parameter, begin, end - begin, values.data(), DType::fp32);
-  });
+  };
+  if (packing_of(parameter) != nullptr) {
+    write_packed(parameter, draw);
+  } else {
+    parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+      std::vector<float> values(end - begin);
+      draw(begin, end - begin, values.data());
+      write_weights(parameter, begin, end - begin, values.data(), DType::fp32);
+    });
+  }
   state.has_values = true;
 }
 

@@ -20,6 +20,14 @@ bool is_frozen(const Parameter& parameter, const Binding& binding) {
   return parts.empty() ? is_listed(parameter) : std::all_of(parts.begin(), parts.end(), is_listed);
 }
 
+void refuse_packed(const Parameter& parameter, const char* use) {
+  RONDO_CHECK(packing_of(parameter) == nullptr,
+              "this weight is part of a frozen base, and is stored in fewer bits, so it cannot be "
+              "{}. Name its module in `train_modules`, or load the model trainable, with no "
+              "adapter.",
+              use);
+}
+
 }  // namespace
 
 ParameterState& state_of(const Parameter& parameter) {
@@ -39,12 +47,18 @@ bool Parameter::trainable() const {
 
 void Parameter::set_trainable(bool trainable) const {
   ParameterState& state = state_of(*this);
+  if (trainable) refuse_packed(*this, "trained");
   state.trainable = trainable;
   for (const Parameter& part : state.parts) part.set_trainable(trainable);
 }
 
 Parameter::operator Tensor() const {
   if (!defined()) return {};
+  if (packing_of(*this) != nullptr) {
+    const Weights weights(*this);
+    RONDO_CHECK(!weights.is_transposed(), "MXFP4 weights serve only their own model's experts");
+    return weights.expand(0, shape()[0]);
+  }
   const Context& context = Context::current();
   const Binding& binding = context.binding(*state_->block());
   Tensor tensor = view(binding.weights, state_->offset(), state_->shape);
@@ -72,6 +86,7 @@ void Parameter::write(const Tensor& values) const {
               "Parameter::write takes an fp32, bf16 or fp16 tensor in host memory");
   RONDO_CHECK(values.shape() == shape(), "Parameter::write: the shape {} is not the parameter's {}",
               to_string(values.shape()), to_string(shape()));
+  refuse_packed(*this, "written");
   if (state_->parts.empty()) {
     state_->block()->overwrite(state_->offset(), values.numel(), [&] {
       write_weights(*this, 0, values.numel(), address_of(values), values.dtype());

@@ -205,6 +205,7 @@ void lay_out(const Modules& modules, DType dtype) {
   struct Use {
     std::vector<std::size_t> modules;
     bool trainable = false;
+    bool is_packed = false;
     auto operator<=>(const Use&) const = default;  // NOLINT(modernize-use-nullptr): generated
   };
   std::vector<Placement*> order;
@@ -217,6 +218,7 @@ void lay_out(const Modules& modules, DType dtype) {
       if (use.modules.empty()) order.push_back(placement);
       if (use.modules.empty() || use.modules.back() != index) use.modules.push_back(index);
       use.trainable |= parameter.trainable();
+      use.is_packed = placement->packing.has_value();
     }
   }
 
@@ -227,9 +229,12 @@ void lay_out(const Modules& modules, DType dtype) {
     std::int64_t elements = 0;
     for (Placement* placement : placements) {
       placement->offset = elements;
-      elements += round_up(placement->elements, kAlignedElements);
+      placement->dtype = dtype;
+      elements += placement->packing ? round_up(placement->packing->bytes, kAlignment)
+                                     : round_up(placement->elements, kAlignedElements);
     }
-    const auto block = std::make_shared<ParameterBlock>(dtype, elements, booking_mutex);
+    const auto block = std::make_shared<ParameterBlock>(use.is_packed ? DType::uint8 : dtype,
+                                                        elements, booking_mutex);
     for (Placement* placement : placements) placement->block = block;
   }
 }

@@ -4,9 +4,11 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "rondo/core/module.h"
+#include "rondo/core/packed_weights.h"
 #include "rondo/core/signals.h"
 
 namespace rondo {
@@ -143,7 +145,11 @@ class ParameterBlock {
 struct Placement {
   std::int64_t elements = 0;
   std::shared_ptr<ParameterBlock> block;  // null until laid out
+  /// In the block's elements, which are bytes if it is packed.
   std::int64_t offset = 0;
+  std::optional<Packing> packing = {};
+  /// What devices compute in.
+  DType dtype = DType::fp32;
 };
 
 struct ParameterState {
@@ -158,15 +164,15 @@ struct ParameterState {
 
   /// Throws if the parameter has not been laid out.
   const std::shared_ptr<ParameterBlock>& block() const;
-  /// Its first element's index in the block.
+  /// Its first element's index in the block, unless it is packed.
   std::int64_t offset() const { return placement->offset + offset_in_placement; }
 };
 
 ParameterState& state_of(const Parameter& parameter);
 
 /// Assigns blocks to the parameters that have none, and allocates nothing. Each module gets one
-/// block for what trains and one for what is frozen. What modules share has blocks of its own, so
-/// that none of them uploads another's weights.
+/// block for what trains, one for what is frozen and one for what is packed. What modules share has
+/// blocks of its own, so that none of them uploads another's weights.
 void lay_out(const Modules& modules, DType dtype);
 
 }  // namespace rondo

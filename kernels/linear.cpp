@@ -1,5 +1,6 @@
 #include "rondo/kernels/linear.h"
 
+#include "rondo/kernels/decoder_ops.h"
 #include "rondo/kernels/matmul.h"
 #include "rondo/kernels/operands.h"
 #include "rondo/kernels/ops.h"
@@ -8,15 +9,16 @@
 namespace rondo {
 namespace {
 
-void linear_backward(Gradients& gradients, const Tensor& x, const Tensor& weight,
+void linear_backward(Gradients& gradients, const Tensor& x, const Weights& weights,
                      const Tensor& bias) {
   const Tensor& dy = gradients.of_output();
-  const DType dtype = weight.dtype();
+  const DType dtype = weights.dtype();
   const std::int64_t rows = rows_of(dy);
-  const std::int64_t out = weight.size(0);
-  const std::int64_t in = weight.size(1);
+  const std::int64_t out = weights.shape()[0];
+  const std::int64_t in = weights.shape()[1];
   if (gradients.wants(0)) {
     Tensor dx = empty(with_width(dy, in), dtype);
+    const Tensor weight = weights.as_factor();
     matmul({.dtype = dtype,
             .m = rows,
             .n = in,
@@ -25,10 +27,11 @@ void linear_backward(Gradients& gradients, const Tensor& x, const Tensor& weight
             .b = {address_of(weight), in},
             .c = address_of(dx),
             .c_stride = in,
-            .c_dtype = dtype});
+            .c_dtype = dtype,
+            .b_dtype = weight.dtype()});
     gradients.add(0, std::move(dx));
   }
-  if (const Tensor dweight = gradients.sink(1, weight); dweight.defined()) {
+  if (const Tensor dweight = gradients.sink(1, weights.plain()); dweight.defined()) {
     matmul({.dtype = dtype,
             .m = out,
             .n = in,
@@ -50,20 +53,28 @@ void linear_backward(Gradients& gradients, const Tensor& x, const Tensor& weight
 }  // namespace
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  check_floats("linear", x, {&weight, &bias});
-  RONDO_CHECK(weight.rank() == 2 && weight.size(1) == x.size(-1),
+  return project(x, weight, bias);
+}
+
+Tensor project(const Tensor& x, const Weights& weights, const Tensor& bias) {
+  const Tensor& plain = weights.plain();
+  check_floats("linear", x, {&plain, &bias});
+  RONDO_CHECK(weights.shape().size() == 2 && weights.shape()[1] == x.size(-1),
               "linear: x has the shape {}, so weight must be [out, {}], not {}",
-              to_string(x.shape()), x.size(-1), to_string(weight.shape()));
+              to_string(x.shape()), x.size(-1), to_string(weights.shape()));
+  RONDO_CHECK(weights.dtype() == x.dtype(), "linear: x is {}, and the weight is {}",
+              to_string(x.dtype()), to_string(weights.dtype()));
   const std::int64_t rows = rows_of(x);
-  const std::int64_t out = weight.size(0);
-  const std::int64_t in = weight.size(1);
+  const std::int64_t out = weights.shape()[0];
+  const std::int64_t in = weights.shape()[1];
   if (bias.defined()) check_shape("linear", "bias", bias, {out});
 
   Tensor y = empty(with_width(x, out), x.dtype());
-  record({&x, &weight, &bias}, {&y},
-         [saved = requires_grad(weight) ? x : Tensor(), weight, bias](Gradients& gradients) {
-           linear_backward(gradients, saved, weight, bias);
+  record({&x, &plain, &bias}, {&y},
+         [saved = requires_grad(plain) ? x : Tensor(), weights, bias](Gradients& gradients) {
+           linear_backward(gradients, saved, weights, bias);
          });
+  const Tensor weight = weights.as_factor();
   if (bias.defined()) launch(BiasForward{x.dtype(), address_of(bias), address_of(y), rows, out});
   matmul({.dtype = x.dtype(),
           .m = rows,
@@ -74,7 +85,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
           .c = address_of(y),
           .c_stride = out,
           .c_dtype = x.dtype(),
-          .accumulate = bias.defined()});
+          .accumulate = bias.defined(),
+          .b_dtype = weight.dtype()});
   return y;
 }
 

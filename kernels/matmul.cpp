@@ -62,6 +62,7 @@ void matmul(Matmul product) {
     return;
   }
   const Tensor workspace = empty({workspace_bytes(product)}, DType::uint8);
+  product.is_decoding = context.options().is_decoding;
   product.workspace = address_of(workspace);
   product.workspace_bytes = workspace.bytes();
   // Weights' gradients are fp32 results, so this never takes them in.

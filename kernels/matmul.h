@@ -29,11 +29,21 @@ struct Matmul {
   bool sums_in_fp16 = false;
   /// So many products, whose matrices are contiguous and follow each other in a, b and c.
   std::int64_t batch = 1;
+  /// Only the CPU takes a b that is narrower than `dtype`.
+  DType b_dtype = dtype;
+  /// See Context::Options. `matmul` sets it.
+  bool is_decoding = false;
 
   void cpu() const;
   void cuda(CudaStream& stream) const;
   double flops() const { return 2.0 * batch * m * n * k; }
 };
+
+/// The most of c that `multiply_on_this_thread` is good at.
+constexpr std::int64_t kMaxTileRows = 1024;
+constexpr std::int64_t kMaxTileColumns = 256;
+/// For CPU kernels: one product, with no workspace.
+void multiply_on_this_thread(const Matmul& tile);
 
 /// Launches the product with its workspace. Sizes may be 0 here; if k is, c must be contiguous.
 void matmul(Matmul product);

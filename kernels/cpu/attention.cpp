@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfloat>
 #include <cmath>
 #include <memory>
 #include <vector>
@@ -30,6 +31,10 @@ HWY_BEFORE_NAMESPACE();
 namespace rondo::HWY_NAMESPACE {
 namespace {
 
+bool reaches(const Attention& op, Tokens queries, Tokens keys) {
+  return queries.begin - (keys.end - 1) < op.window;
+}
+
 // A tile of queries, and their softmax over the keys seen so far.
 struct ForwardQueries {
   static constexpr int kTiles = 2;
@@ -40,7 +45,12 @@ struct ForwardQueries {
     staging.widen_from(query_heads(op, op.qkv, head, tokens));
     queries.transpose_from(staging, tokens);
     out.clear();
-    std::fill_n(maxima, kTile, -HUGE_VALF);
+    float start = -FLT_MAX;  // finite, so that a tile of which a query sees nothing makes no NaN
+    if (op.sinks != nullptr) {
+      convert(element_at(op.sinks, op.dtype, head), op.dtype, &start, DType::fp32, 1);
+      std::fill_n(sums, kTile, 1.0F);
+    }
+    std::fill_n(maxima, kTile, start);
   }
 
   Tokens tokens;
@@ -118,7 +128,7 @@ class ScoreGradients {
 
   void compute(const Attention& op, const KeyTile& keys, const BackwardQueries& tile) {
     weights_.compute(keys.keys, keys.tokens, tile.query_columns, tile.tokens);
-    weights_.mask_future();
+    weights_.mask(op.window);
     dscores_.compute(keys.values, keys.tokens, tile.dout_columns, tile.tokens);
     const Floats scale = splat(op.scale);
     const std::int64_t queries = tile.tokens.size();
@@ -162,11 +172,12 @@ void forward_block(const Attention& op, const TokenBlock& block, int head) {
   for (const Tokens tokens : own) tiles.emplace_back(op, tokens, head, staging, memory);
 
   for (const Tokens tokens : Tokens{block.sequence.begin, block.own.end}.split(kTile)) {
+    if (!reaches(op, block.own, tokens)) continue;
     keys.read(op, tokens, head / (op.heads.query / op.heads.key_value));
     for (ForwardQueries& tile : tiles) {
-      if (tile.tokens.begin < tokens.begin) continue;
+      if (tile.tokens.begin < tokens.begin || !reaches(op, tile.tokens, tokens)) continue;
       scores.compute(keys.keys, tokens, tile.queries, tile.tokens);
-      scores.mask_future();
+      scores.mask(op.window);
       update_softmax(op, scores, tile);
       scores.add_over_keys(keys.values, tile.out);
     }
@@ -221,11 +232,12 @@ void backward_block(const AttentionBackward& backward, const TokenBlock& block, 
   for (std::int64_t slot = 0; slot < std::ssize(seeing) * group; ++slot) {
     const std::size_t tile = seeing.size() - 1 - slot / group;
     const int head = key_head * group + static_cast<int>(slot % group);
-    queries.read(backward, seeing[tile], head);
+    if (reaches(op, seeing[tile], block.own)) queries.read(backward, seeing[tile], head);
     leg.move_to(slot);
     const HeadColumns dqueries(op.heads.size, sums + slot * slot_size);
     if (block.own.begin == block.sequence.begin) dqueries.clear();
     for (std::size_t k = 0; k < own.size() && k <= tile; ++k) {
+      if (!reaches(op, seeing[tile], own[k])) continue;
       pair.compute(op, keys[k], queries);
       pair.add_to_queries(keys[k], dqueries);
       pair.add_to_keys(queries, key_gradients[k]);
@@ -306,6 +318,18 @@ void AttentionBackward::cpu() const {
     const BackwardTask task = std::move(tasks[next++]);  // so a relay's sums go with its last task
     const Relay::Leg leg(*task.relay, task.place);
     HWY_DYNAMIC_DISPATCH(backward_block)(*this, *task.block, task.key_head, leg);
+  });
+}
+
+void SinksBackward::cpu() const {
+  const Attention& op = done.op;
+  parallel_for(op.heads.query, 1, [&](std::int64_t head, std::int64_t) {
+    float sink = 0;
+    convert(element_at(op.sinks, op.dtype, head), op.dtype, &sink, DType::fp32, 1);
+    double sum = 0;
+    for (std::int64_t i = head * op.tokens; i < (head + 1) * op.tokens; ++i)
+      sum += std::exp(sink - op.log_sum_exp[i]) * done.delta[i];
+    dsinks[head] -= static_cast<float>(sum);
   });
 }
 

@@ -138,10 +138,15 @@ class Scores {
               of_queries.data, kTileStride, of_key(0), kTileStride});
   }
 
-  /// Sets the scores of keys that come after their query to minus infinity.
-  void mask_future() const {
-    if (keys_.begin != queries_.begin) return;
-    for (std::int64_t key = 1; key < keys_.size(); ++key) std::fill_n(of_key(key), key, -HUGE_VALF);
+  /// Sets to minus infinity the scores of keys that come after their query, or before its window.
+  void mask(std::int64_t window) const {
+    for (std::int64_t key = 1; keys_.begin == queries_.begin && key < keys_.size(); ++key)
+      std::fill_n(of_key(key), key, -HUGE_VALF);
+    for (std::int64_t key = 0; key < keys_.size(); ++key) {
+      const std::int64_t seeing = keys_.begin + key + window - queries_.begin;
+      if (seeing >= queries_.size()) break;
+      std::fill(of_key(key) + std::max<std::int64_t>(seeing, 0), of_key(key) + kTile, -HUGE_VALF);
+    }
   }
 
   /// Adds to each query's sum the keys' rows, weighted by these numbers.

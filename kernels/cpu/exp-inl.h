@@ -31,6 +31,12 @@ HWY_INLINE Floats exponential(Floats x) {
   return hn::IfThenZeroElse(x < splat(-87), series * power);
 }
 
+/// From e^-|x|, which cannot overflow.
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exponential(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < splat(0), small, splat(1)) / (splat(1) + small);
+}
+
 }  // namespace rondo::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -169,8 +169,8 @@ void multiply_tile(const Matmul& op) {
                        std::min(pass_depth, op.k - k));
   };
   const auto pass_of_b = [&](std::int64_t k) {
-    if (k >= op.k) return stored_part(op.b, op.dtype, 0, 0, 0, 0);
-    return stored_part(op.b, op.dtype, k, std::min(pass_depth, op.k - k), 0, op.n);
+    if (k >= op.k) return stored_part(op.b, op.b_dtype, 0, 0, 0, 0);
+    return stored_part(op.b, op.b_dtype, k, std::min(pass_depth, op.k - k), 0, op.n);
   };
 
   (op.a.transposed ? pack_transposed_a : pack_a)(band_of_a(0, 0), band);
@@ -212,6 +212,36 @@ void multiply_tile(const Matmul& op) {
   }
 }
 
+// For a few rows, packing b would cost more than the arithmetic. This reads it once, as it lies.
+void multiply_by_dots(const Matmul& op) {
+  constexpr std::int64_t kColumnsAtOnce = 4;
+  Scratch scratch(op.m * op.n);
+  float* sums = scratch.take(op.m * op.n);
+  for (std::int64_t column = 0; column < op.n; column += kColumnsAtOnce) {
+    const auto own = [&](int i) { return std::min(column + i, op.n - 1); };
+    const auto of_b = [&](int i) {
+      return InputRow(op.b.data, op.b_dtype, own(i) * op.b.stride, op.k);
+    };
+    const InputRow b[] = {of_b(0), of_b(1), of_b(2), of_b(3)};
+    for (std::int64_t row = 0; row < op.m; ++row) {
+      const InputRow a(op.a.data, op.dtype, row * op.a.stride, op.k);
+      Floats dots[] = {splat(0), splat(0), splat(0), splat(0)};
+      for (std::int64_t k = 0; k < op.k; k += kLanes) {
+        const Floats left = a.load(k);
+#pragma GCC unroll 4
+        for (int i = 0; i < kColumnsAtOnce; ++i) dots[i] = hn::MulAdd(left, b[i].load(k), dots[i]);
+      }
+      for (int i = 0; i < kColumnsAtOnce; ++i) sums[row * op.n + own(i)] = sum_of(dots[i]);
+    }
+  }
+  for (std::int64_t row = 0; row < op.m; ++row) {
+    const InputRow own(sums, DType::fp32, row * op.n, op.n);
+    const OutputRow c(op.c, op.c_dtype, row * op.c_stride, op.n);
+    for (std::int64_t i = 0; i < op.n; i += kLanes)
+      c.store(i, op.accumulate ? own.load(i) + c.load(i) : own.load(i));
+  }
+}
+
 // Adds up one row of the slices' products, in the first one's place, and rounds it into c.
 void add_slices(const Matmul& op, std::int64_t slices, std::int64_t row) {
   const OutputRow sums(op.workspace, DType::fp32, row * op.n, op.n);
@@ -232,14 +262,14 @@ namespace rondo {
 namespace {
 
 HWY_EXPORT(multiply_tile);
+HWY_EXPORT(multiply_by_dots);
 HWY_EXPORT(add_slices);
 
-constexpr std::int64_t kMaxTileRows = 1024;
-constexpr std::int64_t kMaxTileColumns = 256;
 // Below this, widening b for each piece of a tile would cost more than the threads gain.
 constexpr std::int64_t kMinPieceRows = 256;
 constexpr std::int64_t kMinSliceDepth = 2048;
 constexpr std::int64_t kWantedTasks = 32;
+constexpr std::int64_t kMostRowsForDots = 8;
 
 // The size of the fewest equal parts of `size` that are no larger than `most`.
 std::int64_t even_part(std::int64_t size, std::int64_t most, std::int64_t multiple) {
@@ -263,6 +293,14 @@ const void* element_of(const MatrixOperand& factor, DType dtype, std::int64_t ro
 }
 
 }  // namespace
+
+void multiply_on_this_thread(const Matmul& tile) {
+  if (tile.is_decoding && tile.m <= kMostRowsForDots && !tile.a.transposed && tile.b.transposed) {
+    HWY_DYNAMIC_DISPATCH(multiply_by_dots)(tile);
+  } else {
+    HWY_DYNAMIC_DISPATCH(multiply_tile)(tile);
+  }
+}
 
 void Matmul::cpu() const {
   const std::int64_t depth = round_up(ceil_div(k, count_slices(*this)), 16);
@@ -294,7 +332,8 @@ void Matmul::cpu() const {
     tile.n = std::min(columns, n - column);
     tile.k = std::min(depth, k - slice * depth);
     tile.a.data = element_at(element_of(a, dtype, row, slice * depth), dtype, product * m * k);
-    tile.b.data = element_at(element_of(b, dtype, slice * depth, column), dtype, product * k * n);
+    tile.b.data =
+        element_at(element_of(b, b_dtype, slice * depth, column), b_dtype, product * k * n);
     if (slices > 1) {
       tile.c = element_at(workspace, DType::fp32, slice * m * n);
       tile.c_stride = n;
@@ -302,7 +341,7 @@ void Matmul::cpu() const {
       tile.accumulate = false;
     }
     tile.c = element_at(tile.c, tile.c_dtype, (product * m + row) * tile.c_stride + column);
-    HWY_DYNAMIC_DISPATCH(multiply_tile)(tile);
+    multiply_on_this_thread(tile);
   });
   if (slices == 1) return;
   parallel_for(m, rows_per_piece(n), [&](std::int64_t begin, std::int64_t end) {

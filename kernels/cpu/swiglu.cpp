@@ -11,15 +11,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace rondo::HWY_NAMESPACE {
-namespace {
-
-// From e^-|x|, which cannot overflow.
-HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exponential(hn::Neg(hn::Abs(x)));
-  return hn::IfThenElse(x < splat(0), small, splat(1)) / (splat(1) + small);
-}
-
-}  // namespace
 
 void swiglu_forward(const SwigluForward op, std::int64_t begin, std::int64_t end) {
   for (std::int64_t row = begin; row < end; ++row) {

@@ -35,6 +35,19 @@ __global__ void attention_delta(const AttentionBackward kernel) {
   }
 }
 
+// A block for each head.
+template <class T>
+__global__ void sinks_backward(const SinksBackward kernel) {
+  const Attention& op = kernel.done.op;
+  const float sink = static_cast<const T*>(op.sinks)[blockIdx.x];
+  const std::int64_t first = blockIdx.x * op.tokens;
+  float sum = 0;
+  for (std::int64_t i = first + threadIdx.x; i < first + op.tokens; i += blockDim.x)
+    sum += expf(sink - op.log_sum_exp[i]) * kernel.done.delta[i];
+  sum = reduce_along_x(sum, Add{});
+  if (threadIdx.x == 0) kernel.dsinks[blockIdx.x] -= sum;
+}
+
 }  // namespace
 
 void AttentionForward::cuda(CudaStream& stream) const {
@@ -51,6 +64,13 @@ void AttentionBackward::cuda(CudaStream& stream) const {
   });
   const bool use_flash = suits_flash(op) && is_aligned(dout) && is_aligned(dqkv);
   use_flash ? flash::backward(stream, *this) : plain::backward(stream, *this);
+}
+
+void SinksBackward::cuda(CudaStream& stream) const {
+  with_cuda_type(done.op.dtype, [&]<class T>(T) {
+    launch_grid(stream, "attention backward", sinks_backward<T>,
+                {done.op.heads.query, threads_for(done.op.tokens, kMaxThreads)}, *this);
+  });
 }
 
 }  // namespace rondo

@@ -2,6 +2,7 @@
 
 #include "rondo/core/cuda/launch.cuh"
 #include "rondo/kernels/attention.h"
+#include "rondo/kernels/cuda/strided_rows.cuh"
 
 // What the attention kernels share: which keys a query sees, which tile a block owns, and where a
 // head's rows lie. Queries and keys are numbered from the start of their sequence.
@@ -32,27 +33,25 @@ struct Range {
 /// The only place that knows which keys a query sees.
 struct Mask {
   int length;  // of the sequence
+  int window;  // at most that
 
   /// Rows past the sequence's end are loaded as zeros, and need no masking.
-  __device__ bool sees(int query, int key) const { return key <= query; }
+  __device__ bool sees(int query, int key) const {
+    return static_cast<unsigned>(query - key) < static_cast<unsigned>(window);
+  }
   __device__ bool sees_all(Range queries, Range keys) const {
-    return sees(queries.begin, keys.end - 1);
+    return keys.end - 1 <= queries.begin && min(queries.end, length) - 1 - keys.begin < window;
   }
   __device__ bool sees_any(Range queries, Range keys) const {
-    return queries.begin < length && sees(queries.end - 1, keys.begin);
+    return queries.begin < length && keys.begin < queries.end &&
+           queries.begin - (keys.end - 1) < window;
   }
-  __device__ Range keys_seen_by(Range queries) const { return {0, min(queries.end, length)}; }
-  __device__ Range queries_seeing(Range keys) const { return {keys.begin, length}; }
-};
-
-/// One head of one sequence: `length` rows that start `stride` elements apart.
-template <class T>
-struct HeadRows {
-  T* data;
-  std::int64_t stride;
-  int length;
-
-  __device__ T* operator[](int row) const { return data + row * stride; }
+  __device__ Range keys_seen_by(Range queries) const {
+    return {max(queries.begin - (window - 1), 0), min(queries.end, length)};
+  }
+  __device__ Range queries_seeing(Range keys) const {
+    return {keys.begin, min(keys.end - 1, length - window) + window};
+  }
 };
 
 /// Blocks start roughly in the order of their index, and the longest should be first: the last
@@ -83,7 +82,8 @@ class Tile {
     }
     head = block % heads_of(op, kind);
     first_token_ = op.offsets[sequence];
-    mask = {op.offsets[sequence + 1] - first_token_};
+    const int length = op.offsets[sequence + 1] - first_token_;
+    mask = {length, min(length, op.window)};
     rows = Range::of((slot - first_slot(sequence)) * tile_rows, tile_rows);
   }
 
@@ -93,20 +93,20 @@ class Tile {
 
   /// In `qkv` or its gradient.
   template <class T>
-  __device__ HeadRows<T> queries(T* qkv, int query_head) const {
+  __device__ StridedRows<T> queries(T* qkv, int query_head) const {
     return rows_in(qkv, op_.heads.qkv_width(), query_head);
   }
   template <class T>
-  __device__ HeadRows<T> keys(T* qkv, int key_head) const {
+  __device__ StridedRows<T> keys(T* qkv, int key_head) const {
     return queries(qkv, op_.heads.query + key_head);
   }
   template <class T>
-  __device__ HeadRows<T> values(T* qkv, int key_head) const {
+  __device__ StridedRows<T> values(T* qkv, int key_head) const {
     return keys(qkv, op_.heads.key_value + key_head);
   }
   /// In `out` or its gradient.
   template <class T>
-  __device__ HeadRows<T> outputs(T* out, int query_head) const {
+  __device__ StridedRows<T> outputs(T* out, int query_head) const {
     return rows_in(out, std::int64_t{op_.heads.query} * op_.heads.size, query_head);
   }
   /// In `log_sum_exp` or `delta`.
@@ -124,7 +124,7 @@ class Tile {
   }
 
   template <class T>
-  __device__ HeadRows<T> rows_in(T* matrix, std::int64_t width, int index) const {
+  __device__ StridedRows<T> rows_in(T* matrix, std::int64_t width, int index) const {
     return {matrix + first_token_ * width + index * op_.heads.size, width, mask.length};
   }
 

@@ -5,6 +5,7 @@
 
 #include "rondo/kernels/cuda/attention.cuh"
 #include "rondo/kernels/cuda/exp.cuh"
+#include "rondo/kernels/cuda/swizzled_rows.cuh"
 #include "rondo/kernels/cuda/tensor_core.cuh"
 
 // The parts of FlashAttention-2 (arXiv 2307.08691) that forward and backward share. A block owns
@@ -27,94 +28,12 @@ void with_flash_types(const Attention& op, const Body& body) {
   op.dtype == DType::bf16 ? with_type(__nv_bfloat16{}) : with_type(__half{});
 }
 
-/// Rows of one head in shared memory. A row's 16-byte chunk c is stored at c ^ (row % 8), so that
-/// a column of chunks, which is what `ldmatrix` reads, covers every bank once.
-template <class T, int kHeadSize>
-class SharedRows {
- public:
-  static constexpr int kRowBytes = kHeadSize * sizeof(T);
-
-  /// The block's rows from `first`, a multiple of 8, on.
-  __device__ explicit SharedRows(int first) : first_(first) {}
-  __device__ SharedRows from(int row) const { return SharedRows(first_ + row); }
-
-  __device__ std::byte* data() const {
-    alignas(128) extern __shared__ std::byte flash_memory[];
-    return flash_memory + first_ * kRowBytes;
-  }
-
-  /// The whole block starts to copy kRows rows from `head[first]` on, with zeros past its end.
-  template <int kRows, int kThreads>
-  __device__ void load_async(const HeadRows<const T>& head, int first) const {
-    constexpr int kRowsAtOnce = kThreads / kChunks;
-    static_assert(kRowsAtOnce % 8 == 0 && kRows % kRowsAtOnce == 0);
-    const int row = threadIdx.x / kChunks;
-    const int chunk = threadIdx.x % kChunks;
-    const SharedAddress to = shared_address(data()) + offset(row, chunk);
-    const T* source = head[first + row] + chunk * kPackSize<T>;
-#pragma unroll
-    for (int i = 0; i < kRows; i += kRowsAtOnce, source += kRowsAtOnce * head.stride) {
-      copy_async<kChunkBytes>(to + i * kRowBytes, source, first + row + i < head.length);
-    }
-  }
-
-  /// The 16 x 16 block (i, j), as the left factor of a product, the right, or the right transposed.
-  __device__ Fragment left(int i, int j) const {
-    return load_matrices(address(i, j, lane_index() % 16, lane_index() / 16));
-  }
-  __device__ Fragment right(int i, int j) const {
-    return load_matrices_transposed(address(i, j, lane_index() % 16, lane_index() / 16));
-  }
-  __device__ Fragment right_transposed(int i, int j) const {
-    const int lane = lane_index();
-    return load_matrices(address(i, j, lane / 16 * 8 + lane % 8, lane / 8 % 2));
-  }
-
-  /// Rounds a warp's result into `head[first]` and on, up to its end. It passes through these rows,
-  /// which only this warp may be using, so that global memory is written in whole lines.
-  template <int kRows>
-  __device__ void store(Accumulator<kRows, kHeadSize>& result, const HeadRows<T>& head,
-                        int first) const {
-    __syncwarp();
-    result.for_each([&](int r, int c) {
-      if (c % 2 != 0) return;
-      std::byte* pair = data() + offset(result.row(r), c / 2) + result.column(0) * sizeof(T);
-      *reinterpret_cast<std::uint32_t*>(pair) = round_pair<T>(result(r, c), result(r, c + 1));
-    });
-    __syncwarp();
-    const int chunk = lane_index() % kChunks;
-#pragma unroll
-    for (int i = 0; i < kRows; i += kWarpSize / kChunks) {
-      const int row = i + lane_index() / kChunks;
-      const uint4 bytes = *reinterpret_cast<const uint4*>(data() + offset(row, chunk));
-      if (first + row < head.length) reinterpret_cast<uint4*>(head[first + row])[chunk] = bytes;
-    }
-  }
-
- private:
-  static constexpr int kChunkBytes = 16;
-  static constexpr int kChunks = kRowBytes / kChunkBytes;
-
-  __device__ static unsigned offset(unsigned row, unsigned chunk) {
-    return row * kRowBytes + (chunk ^ row % 8) * kChunkBytes;
-  }
-
-  // Of a lane's chunk in block (i, j). The swizzle repeats every four blocks, so that a lane needs
-  // four offsets in all, and the rest is a constant in the instruction.
-  __device__ SharedAddress address(int i, int j, int row, int chunk) const {
-    return shared_address(data()) + offset(row, j % 4 * 2 + chunk) +
-           (i * kFragmentSize * kRowBytes + j / 4 * 8 * kChunkBytes);
-  }
-
-  int first_;
-};
-
 /// A warp's 16 rows, kept in registers as a left factor.
 template <int kHeadSize>
 class RegisterRows {
  public:
   template <class T>
-  __device__ explicit RegisterRows(const SharedRows<T, kHeadSize>& rows) {
+  __device__ explicit RegisterRows(const SwizzledRows<T, kHeadSize>& rows) {
 #pragma unroll
     for (int j = 0; j < kHeadSize / kFragmentSize; ++j) fragments_[j] = rows.left(0, j);
   }
@@ -128,7 +47,7 @@ class RegisterRows {
 /// dots += own streamed'.
 template <int kRows, int kStreamed, class OwnRows, class T, int kHeadSize>
 __device__ void dot_rows(Accumulator<kRows, kStreamed>& dots, const OwnRows& own,
-                         const SharedRows<T, kHeadSize>& streamed) {
+                         const SwizzledRows<T, kHeadSize>& streamed) {
 #pragma unroll
   for (int k = 0; k < kHeadSize / kFragmentSize; ++k) {
     Fragment a[kRows / kFragmentSize];
@@ -147,7 +66,7 @@ __device__ void dot_rows(Accumulator<kRows, kStreamed>& dots, const OwnRows& own
 template <int kRows, int kStreamed, class T, int kHeadSize>
 __device__ void add_weighted_rows(Accumulator<kRows, kHeadSize>& sums,
                                   const Accumulator<kRows, kStreamed>& weights,
-                                  const SharedRows<T, kHeadSize>& streamed) {
+                                  const SwizzledRows<T, kHeadSize>& streamed) {
 #pragma unroll
   for (int k = 0; k < kStreamed / kFragmentSize; ++k) {
     Fragment a[kRows / kFragmentSize];

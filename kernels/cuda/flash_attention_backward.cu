@@ -22,7 +22,7 @@ constexpr int kThreads = kOwnRows / kWarpRows * kWarpSize;
 // streams.
 template <class T, int kHeadSize>
 struct Layout {
-  using Rows = SharedRows<T, kHeadSize>;
+  using Rows = SwizzledRows<T, kHeadSize>;
   static constexpr int kStep = kStepRows<kHeadSize>;
   static constexpr int kRows = 2 * kOwnRows + 4 * kStep;
 
@@ -44,11 +44,11 @@ struct Layout {
   }
 
   // Start to copy a pair of matrices.
-  __device__ static void load_own(HeadRows<const T> a, HeadRows<const T> b, int first) {
+  __device__ static void load_own(StridedRows<const T> a, StridedRows<const T> b, int first) {
     own(0).template load_async<kOwnRows, kThreads>(a, first);
     own(1).template load_async<kOwnRows, kThreads>(b, first);
   }
-  __device__ static void load_step(HeadRows<const T> a, HeadRows<const T> b, int first,
+  __device__ static void load_step(StridedRows<const T> a, StridedRows<const T> b, int first,
                                    int buffer) {
     streamed(0, buffer).template load_async<kStep, kThreads>(a, first);
     streamed(1, buffer).template load_async<kStep, kThreads>(b, first);

@@ -25,6 +25,15 @@ class RunningSoftmax {
     for (float& max : max_) max = -FLT_MAX;  // finite, so that a row of -inf makes no NaN
   }
 
+  // Before any score.
+  __device__ void add_sink(float sink) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      max_[r] = sink * kLog2E;
+      sum_[r] = Scores::column(0) == 0 ? 1 : 0;
+    }
+  }
+
   // Turns dot products into weights, and rescales `out` to suit them.
   __device__ void exponentiate(Scores& scores, Output& out) {
     float rescale[kRows];
@@ -81,13 +90,14 @@ __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention
   const Range queries = Range::of(tile.rows.begin + warp_row, kWarpRows);
   const Range all_keys = tile.mask.keys_seen_by(tile.rows);
 
-  const SharedRows<T, kHeadSize> q(0);
+  const SwizzledRows<T, kHeadSize> q(0);
   const auto k = q.from(kOwnRows);
   const auto v = k.from(kStep);
   q.template load_async<kOwnRows, kThreads>(tile.queries(qkv, tile.head), tile.rows.begin);
   k.template load_async<kStep, kThreads>(all_k, all_keys.begin);
 
   RunningSoftmax<kHeadSize> softmax(op.scale);
+  if (op.sinks != nullptr) softmax.add_sink(static_cast<const T*>(op.sinks)[tile.head]);
   Accumulator<kWarpRows, kHeadSize> out;
   for (int first = all_keys.begin; first < all_keys.end; first += kStep) {
     const Range keys = Range::of(first, kStep);
@@ -116,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention
 void forward(CudaStream& stream, const Attention& op) {
   with_flash_types(op, [&]<class T, int kHeadSize>() {
     const Grid grid{Tile::blocks(op, TileOf::queries, kOwnRows), kThreads,
-                    (kOwnRows + 2 * kStepRows<kHeadSize>)*SharedRows<T, kHeadSize>::kRowBytes};
+                    (kOwnRows + 2 * kStepRows<kHeadSize>)*SwizzledRows<T, kHeadSize>::kRowBytes};
     launch_grid(stream, "attention", attention_forward<T, kHeadSize>, grid, op);
   });
 }

@@ -40,7 +40,7 @@ struct SharedRows {
   __device__ float4* operator[](int row) const { return data + row * stride(size); }
 
   template <class T>
-  __device__ void load(const HeadRows<const T>& head, int first, int count) const {
+  __device__ void load(const StridedRows<const T>& head, int first, int count) const {
     for (int i = threadIdx.y * kWarpSize + threadIdx.x; i < count * stride(size); i += kThreads) {
       const int row = first + i / stride(size);
       const auto quad =
@@ -90,7 +90,7 @@ __device__ inline void add_weighted_rows(Sums& sums, const Scores& weights, Shar
 }
 
 template <class T>
-__device__ void store_rows(const Sums& sums, const HeadRows<T>& head, int first, int size) {
+__device__ void store_rows(const Sums& sums, const StridedRows<T>& head, int first, int size) {
 #pragma unroll
   for (int r = 0; r < kWarpRows; ++r) {
     const int row = first + own_row(r);

@@ -24,6 +24,10 @@ __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention
   Scores sum = {};  // of this lane's keys
   Scores max;
   for (float& value : max) value = -FLT_MAX;
+  if (op.sinks != nullptr) {
+    for (float& value : max) value = static_cast<const T*>(op.sinks)[tile.head];
+    for (float& value : sum) value = threadIdx.x == 0 ? 1 : 0;
+  }
 
   const Range keys = tile.mask.keys_seen_by(tile.rows);
   for (int first = keys.begin; first < keys.end; first += kStreamedRows) {

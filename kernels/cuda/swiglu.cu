@@ -1,14 +1,11 @@
 #include "rondo/core/cuda/pack.cuh"
+#include "rondo/kernels/cuda/exp.cuh"
 #include "rondo/kernels/swiglu.h"
 
 // A thread for each pack of the result.
 
 namespace rondo {
 namespace {
-
-// The fast forms are good to a few units in the last place wherever the result is not negligible,
-// and give 0 where the exponential overflows.
-__device__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 template <class T>
 __global__ void swiglu_forward(const SwigluForward op) {
@@ -19,7 +16,7 @@ __global__ void swiglu_forward(const SwigluForward op) {
   const auto up = Pack<T>::load(gate_up + op.width, column, op.width);
   float y[kPackSize<T>];
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) y[i] = gate[i] * sigmoid(gate[i]) * up[i];
+  for (int i = 0; i < kPackSize<T>; ++i) y[i] = gate[i] * fast_sigmoid(gate[i]) * up[i];
   Pack<T>::rounded(y).store(row_of<T>(op.y, row, op.width), column, op.width);
 }
 
@@ -35,7 +32,7 @@ __global__ void swiglu_backward(const SwigluBackward op) {
   float dup[kPackSize<T>];
 #pragma unroll
   for (int i = 0; i < kPackSize<T>; ++i) {
-    const float open = sigmoid(gate[i]);
+    const float open = fast_sigmoid(gate[i]);
     dgate[i] = dy[i] * up[i] * open * (1 + gate[i] * (1 - open));
     dup[i] = dy[i] * gate[i] * open;
   }

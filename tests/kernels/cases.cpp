@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "rondo/core/random.h"
+#include "rondo/kernels/decoder_ops.h"
 #include "rondo/tests/support/devices.h"
 
 namespace rondo::test {
@@ -145,20 +146,23 @@ Case rope_case(const std::string& name, const Rope& rope) {
 
 // Scores have a standard deviation of amplitude^2 / 3.
 Case attention_case(const std::string& name, const Indices& lengths, Heads heads,
-                    double amplitude = 2) {
+                    double amplitude = 2, std::int64_t window = 0, bool has_sinks = false) {
   Indices offsets{0};
   for (const std::int32_t length : lengths) offsets.push_back(offsets.back() + length);
   const std::int64_t longest = *std::max_element(lengths.begin(), lengths.end());
-  return {"attention_" + name,
-          {{.shape = {offsets.back(), heads.qkv_width()},
-            .amplitude = amplitude,
-            .is_coarse = amplitude > 2}},
-          [=](const Tensors& in) {
-            return Tensors{attention(in[0], on_device(offsets), longest, heads)};
-          },
-          [=](const Problem& problem) { return reference::attention(problem, offsets, heads); },
-          // Backward reads the rounded output, and tensor cores take the scores' gradient rounded.
-          2};
+  std::vector<Input> inputs = {{.shape = {offsets.back(), heads.qkv_width()},
+                                .amplitude = amplitude,
+                                .is_coarse = amplitude > 2}};
+  if (has_sinks) inputs.push_back({{heads.query}, 4, /*is_weight=*/true});
+  return {
+      "attention_" + name, inputs,
+      [=](const Tensors& in) {
+        return Tensors{
+            attend(in[0], on_device(offsets), longest, heads, {window, optional(in, 1)})};
+      },
+      [=](const Problem& problem) { return reference::attention(problem, offsets, heads, window); },
+      // Backward reads the rounded output, and tensor cores take the scores' gradient rounded.
+      2};
 }
 
 struct Head {
@@ -249,6 +253,11 @@ std::vector<Case> make_cases() {
       attention_case("long_64", {200}, {2, 1, 64}),
       attention_case("long_128", {140}, {2, 1, 128}),
       attention_case("scores_beyond_exp", {80}, {2, 2, 64}, 12),
+      attention_case("sinks", {0, 9, 30}, {3, 1, 7}, 2, 0, true),
+      attention_case("window_of_one", {5, 40}, {2, 1, 16}, 2, 1),
+      attention_case("window_and_sinks_64", {3, 270}, {2, 1, 64}, 2, 70, true),
+      attention_case("window_128", {170}, {1, 1, 128}, 2, 9),
+      cpu_only(attention_case("window_over_blocks", {700, 129}, {2, 1, 3}, 2, 129, true)),
       cpu_only(attention_case("large_blocks", {450, 330}, {8, 8, 2})),
       cpu_only(attention_case("many_blocks", {700, 129}, {2, 1, 3})),
   };
@@ -272,6 +281,7 @@ std::vector<Case> make_cases() {
     cases.push_back(cross_entropy_case("logits_beyond_exp", {6, 5, 16, 24, 64}, is_final));
   }
   for (const Case& test : layer_cases()) cases.push_back(test);
+  for (const Case& test : expert_cases()) cases.push_back(test);
   return cases;
 }
 

@@ -37,5 +37,7 @@ struct Case {
 const std::vector<Case>& all_cases();
 /// Those among them of convolution, normalisation and pooling.
 std::vector<Case> layer_cases();
+/// Those of mixtures of experts and of LoRA.
+std::vector<Case> expert_cases();
 
 }  // namespace rondo::test

@@ -265,7 +265,9 @@ Solution reference::qk_norm_rope(const Problem& problem, const Indices& position
   return solution;
 }
 
-Solution reference::attention(const Problem& problem, const Indices& offsets, Heads heads) {
+Solution reference::attention(const Problem& problem, const Indices& offsets, Heads heads,
+                              std::int64_t window) {
+  const bool has_sinks = problem.inputs.size() > 1;
   const Array& qkv = problem.inputs[0];
   const std::int64_t size = heads.size;
   const double scale = 1 / std::sqrt(size);
@@ -276,7 +278,9 @@ Solution reference::attention(const Problem& problem, const Indices& offsets, He
   for (std::int64_t i = 0; i < out.size(); i += size) {
     const std::int64_t token = i / size / heads.query;
     const std::int64_t head = i / size % heads.query;
-    const std::int64_t first = *std::prev(std::upper_bound(offsets.begin(), offsets.end(), token));
+    const std::int64_t first =
+        std::max<std::int64_t>(*std::prev(std::upper_bound(offsets.begin(), offsets.end(), token)),
+                               window > 0 ? token + 1 - window : 0);
     const std::int64_t query = token * heads.qkv_width() + head * size;
     const auto key = [&](std::int64_t j) {
       const std::int64_t key_head = head / (heads.query / heads.key_value);
@@ -288,12 +292,14 @@ Solution reference::attention(const Problem& problem, const Indices& offsets, He
     std::vector<double> weights(keys);
     for (std::int64_t j = 0; j < keys; ++j)
       weights[j] = dot(&qkv[query], &qkv[key(j)], size).value * scale;
+    if (has_sinks) weights.push_back(problem.inputs[1][head].value);
     const double normalizer = log_sum_exp(weights);
     for (std::int64_t j = 0; j < keys; ++j) {
       weights[j] = std::exp(weights[j] - normalizer);
       add_scaled(&out[i], weights[j], &qkv[value(j)], size);
     }
     const Real mean = dot(&dout[i], &out[i], size);
+    if (has_sinks) solution.gradients[1][head] += mean * -std::exp(weights.back() - normalizer);
     for (std::int64_t j = 0; j < keys; ++j) {
       const Real dscore = (dot(&dout[i], &qkv[value(j)], size) - mean) * weights[j] * scale;
       add_scaled(&dqkv[query], dscore, &qkv[key(j)], size);

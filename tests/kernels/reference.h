@@ -88,8 +88,9 @@ Solution swiglu(const Problem& problem);
 /// qkv, and perhaps query_norm and key_norm
 Solution qk_norm_rope(const Problem& problem, const Indices& positions, Heads heads,
                       const RopeOptions& options);
-/// qkv
-Solution attention(const Problem& problem, const Indices& offsets, Heads heads);
+/// qkv, and perhaps sinks
+Solution attention(const Problem& problem, const Indices& offsets, Heads heads,
+                   std::int64_t window = 0);
 /// x, weight
 Solution linear_cross_entropy(const Problem& problem, const Indices& rows, const Indices& targets,
                               double scale);
