@@ -27,19 +27,21 @@ const std::shared_ptr<LanguageModel>& inside_of(const CausalLm& model) { return 
 CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options) {
   DType dtype = options.dtype.value_or(DType::fp32);
   if (!options.dtype && find_cuda_devices().count > 0) dtype = DType::bf16;
+  const Recipe recipe{folder_or_id, options.adapter, options.lora, options.quantize,
+                      !options.trainable};
+  check_recipe(recipe);
   // The config comes first, so that a model that cannot run is refused before its weights download.
   auto model = std::make_shared<LanguageModel>(
-      resolve_model(folder_or_id, HubFiles::text, options.log), dtype);
-  if (!options.trainable) model->freeze();
+      resolve_model(folder_or_id, HubFiles::text, options.log), dtype, recipe, options.log);
   if (!options.map_weights.empty()) model->map_weights(options.map_weights);
   ThreadPool threads;
   const ThreadPool::Scope scope(threads);
-  if (options.from_scratch) {
-    model->initialize(options.seed);
-  } else {
-    model->load(
+  std::optional<StoredWeights> weights;
+  if (!options.from_scratch) {
+    weights.emplace(
         model->match_weights(resolve_model(folder_or_id, HubFiles::all, options.log), options.log));
   }
+  model->load(weights ? &*weights : nullptr, options.seed, options.log);
   return CausalLm(std::move(model));
 }
 

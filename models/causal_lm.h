@@ -10,6 +10,7 @@
 #include "rondo/core/log.h"
 #include "rondo/core/module.h"
 #include "rondo/models/batch.h"
+#include "rondo/models/lora.h"
 
 namespace rondo {
 
@@ -25,27 +26,35 @@ struct LoadOptions {
   /// Without it every parameter starts frozen, and in fp16 has no fp32 master.
   bool trainable = true;
   /// A folder on a disk. The weights are then kept in temporary files there, which the kernel pages
-  /// in and out, so a model that is not trained may be larger than RAM.
+  /// in and out, so what is not trained may be larger than RAM.
   std::filesystem::path map_weights = {};
+  /// A PEFT folder, or a new adapter, whose first values come from `seed`. With either, only the
+  /// adapter is trainable, and the base's matrices are frozen for good.
+  std::filesystem::path adapter = {};
+  LoraOptions lora = {};
+  /// Needs an adapter, or `trainable` off.
+  Quantize quantize = Quantize::none;
 };
 
-/// A handle to a Qwen3, Qwen2 or Llama model in host memory. It takes the batches that `pack`
-/// makes.
+/// A handle to a language model in host memory; docs/models.md lists the families. It takes the
+/// batches that `pack` makes.
 class CausalLm {
  public:
-  /// The embedding, the blocks and the final norm, which returns a tensor [tokens, hidden size].
+  /// The embedding, the blocks and the final norm, which returns a tensor [tokens, hidden size]. A
+  /// block with experts is two layers.
   const Layers& layers() const;
   /// The head fused with the next-token cross-entropy.
   const std::shared_ptr<const Loss>& loss() const;
   /// The head as a layer to follow `layers`, for when whole logits are wanted.
   const std::shared_ptr<const Layer>& head() const;
 
-  /// Under transformers' names.
+  /// Under transformers' names, and an adapter's under PEFT's, less "base_model.model.".
   std::vector<NamedParameter> named_parameters() const;
   std::vector<Parameter> parameters() const;
 
   /// Writes a folder that transformers loads, after any update that is under way. Without a dtype,
-  /// the weights have the one that they were loaded from.
+  /// the weights have the one that they were loaded from. A model with an adapter writes only
+  /// that, as a folder that PEFT loads, by default in fp32.
   void save(const std::filesystem::path& folder, std::optional<DType> dtype = {}) const;
 
  private:

@@ -1,34 +1,18 @@
 #include "rondo/models/decoder.h"
 
+#include <algorithm>
+#include <map>
+#include <set>
 #include <string>
+
+#include "rondo/core/parameter_block.h"
+#include "rondo/kernels/decoder_ops.h"
+#include "rondo/models/adapter_config.h"
+#include "rondo/models/balancing.h"
+#include "rondo/models/blocks.h"
 
 namespace rondo {
 namespace {
-
-constexpr Initializer kOnes{.mean = 1};
-
-// Linear layers that share their input, and run as one product.
-class Projections final : public Module {
- public:
-  using Outputs = std::vector<std::pair<std::string, std::int64_t>>;
-
-  Projections(std::int64_t in, const Outputs& outputs, bool with_bias, float stddev) {
-    std::vector<std::pair<std::string, Shape>> weights;
-    std::vector<std::pair<std::string, Shape>> biases;
-    for (const auto& [name, out] : outputs) {
-      weights.emplace_back(name + ".weight", Shape{out, in});
-      biases.emplace_back(name + ".bias", Shape{out});
-    }
-    weight_ = add_fused_parameter(weights, {.stddev = stddev});
-    if (with_bias) bias_ = add_fused_parameter(biases, {});
-  }
-
-  Tensor operator()(const Tensor& x) const { return linear(x, weight_, bias_); }
-
- private:
-  Parameter weight_;
-  Parameter bias_;
-};
 
 class TokenEmbedding final : public Layer {
  public:
@@ -41,10 +25,16 @@ class TokenEmbedding final : public Layer {
   bool runs_on_host() const override { return true; }
 
   Value forward(const Value& input) const override {
-    return Value::Map{{"hidden", embedding(weight_, input["ids"].tensor(), padding_id_)},
-                      {"positions", input["positions"]},
-                      {"offsets", input["offsets"]},
-                      {"max_length", input["max_length"]}};
+    const Weights table(weight_);
+    const Tensor& ids = input["ids"].tensor();
+    Value::Map output{{"hidden", table.plain().defined()
+                                     ? embedding(table.plain(), ids, padding_id_)
+                                     : to_dtype(embedding(table.narrow(), ids), table.dtype())}};
+    for (const char* key :
+         {"positions", "offsets", "max_length", "slots", kExpertCounts, kExpertCosts}) {
+      if (const Value* entry = find_entry(input, key)) output.emplace_back(key, *entry);
+    }
+    return output;
   }
 
  private:
@@ -52,61 +42,18 @@ class TokenEmbedding final : public Layer {
   std::int32_t padding_id_;
 };
 
-class Block final : public Layer {
- public:
-  explicit Block(const DecoderConfig& config) : config_(config) {
-    const std::int64_t hidden = config.hidden_size;
-    const std::int64_t inner = config.intermediate_size;
-    const std::int64_t query = std::int64_t{config.heads.query} * config.heads.size;
-    const std::int64_t key_value = std::int64_t{config.heads.key_value} * config.heads.size;
-    const auto project = [&](const char* module, std::int64_t in,
-                             const Projections::Outputs& outputs, bool bias) {
-      return add_module(
-          module, std::make_shared<Projections>(in, outputs, bias, config.initializer_stddev));
-    };
-    qkv_ =
-        project("self_attn", hidden,
-                {{"q_proj", query}, {"k_proj", key_value}, {"v_proj", key_value}}, config.qkv_bias);
-    output_ = project("self_attn", query, {{"o_proj", hidden}}, config.output_bias);
-    if (config.qk_norm) {
-      query_norm_ = add_parameter("self_attn.q_norm.weight", {config.heads.size}, kOnes);
-      key_norm_ = add_parameter("self_attn.k_norm.weight", {config.heads.size}, kOnes);
-    }
-    gate_up_ = project("mlp", hidden, {{"gate_proj", inner}, {"up_proj", inner}}, config.mlp_bias);
-    down_ = project("mlp", inner, {{"down_proj", hidden}}, config.mlp_bias);
-    attention_norm_ = add_parameter("input_layernorm.weight", {hidden}, kOnes);
-    mlp_norm_ = add_parameter("post_attention_layernorm.weight", {hidden}, kOnes);
-  }
-
-  Value forward(const Value& input) const override {
-    ResidualNorm x =
-        residual_rms_norm(input["hidden"].tensor(), {}, attention_norm_, config_.norm_eps);
-    const Tensor attended = attend(x.normed, input);
-    x = residual_rms_norm(x.sum, attended, mlp_norm_, config_.norm_eps);
-    return input.with("hidden", add(x.sum, (*down_)(swiglu((*gate_up_)(x.normed)))));
-  }
-
- private:
-  Tensor attend(const Tensor& x, const Value& input) const {
-    const Tensor qkv = qk_norm_rope((*qkv_)(x), input["positions"].tensor(), config_.heads,
-                                    {config_.inverse_frequencies, config_.rope_scale, query_norm_,
-                                     key_norm_, config_.norm_eps});
-    return (*output_)(
-        attention(qkv, input["offsets"].tensor(), input["max_length"].integer(), config_.heads));
-  }
-
-  DecoderConfig config_;
-  std::shared_ptr<Projections> qkv_, output_, gate_up_, down_;
-  Parameter query_norm_, key_norm_, attention_norm_, mlp_norm_;
-};
-
 class FinalNorm final : public Layer {
  public:
   explicit FinalNorm(const DecoderConfig& config)
-      : weight_(add_parameter("weight", {config.hidden_size}, kOnes)), eps_(config.norm_eps) {}
+      : weight_(add_parameter("weight", {config.hidden_size}, {.mean = 1})),
+        eps_(config.norm_eps) {}
 
   Value forward(const Value& input) const override {
-    return rms_norm(input["hidden"].tensor(), weight_, eps_);
+    if (const Value* counts = find_entry(input, kExpertCounts)) return *counts;
+    const Tensor normed = rms_norm(input["hidden"].tensor(), weight_, eps_);
+    const Value* balancing = find_entry(input, kBalancingLoss);
+    if (balancing == nullptr) return normed;
+    return Value::Map{{"hidden", normed}, {kBalancingLoss, *balancing}};
   }
 
  private:
@@ -117,16 +64,20 @@ class FinalNorm final : public Layer {
 class NextTokenLoss final : public Loss {
  public:
   NextTokenLoss(const DecoderConfig& config, const Parameter& embedding_weight)
-      : weight_(config.tied_head ? share_parameter("weight", embedding_weight)
-                                 : add_parameter("weight", embedding_weight.shape(),
-                                                 {.stddev = config.initializer_stddev})) {}
+      : weight_(config.tied_head && !config.tuning.unties_head
+                    ? share_parameter("weight", embedding_weight)
+                    : add_parameter("weight", embedding_weight.shape(),
+                                    {.stddev = config.initializer_stddev})) {}
 
   const Parameter& weight() const { return weight_; }
 
   Tensor forward(const Value& output, const Value& labels) const override {
-    return linear_cross_entropy(
-        output.tensor(), weight_, labels["rows"].tensor(), labels["targets"].tensor(),
-        {.scale = static_cast<float>(labels["scale"].real()), .is_final = true});
+    const bool is_alone = !output.is_map();
+    const Tensor loss = linear_cross_entropy(
+        (is_alone ? output : output["hidden"]).tensor(), weight_, labels["rows"].tensor(),
+        labels["targets"].tensor(),
+        {.scale = static_cast<float>(labels["scale"].real()), .is_final = is_alone});
+    return is_alone ? loss : add(loss, output[kBalancingLoss].tensor());
   }
 
  private:
@@ -137,34 +88,102 @@ class Logits final : public Layer {
  public:
   explicit Logits(const Parameter& weight) : weight_(share_parameter("weight", weight)) {}
 
-  Value forward(const Value& input) const override { return linear(input.tensor(), weight_); }
+  Value forward(const Value& input) const override {
+    return project(input.tensor(), Weights(weight_));
+  }
 
  private:
   Parameter weight_;
 };
 
+// Of frozen parameters that are fused, the first of which has that name.
+std::optional<WeightFormat> format_for(const std::string& name, const std::vector<Parameter>& parts,
+                                       const DecoderConfig& config, DType dtype) {
+  const bool is_stack = parts[0].shape().size() == 3;
+  const bool is_projection = is_stack || name.ends_with("_proj.weight");
+  if (!is_projection && name != kEmbeddingName && name != kHeadName) return std::nullopt;
+  if (is_stack && config.experts.are_mxfp4) return WeightFormat::mxfp4;
+  const auto has_whole_blocks = [&](const Parameter& part) {
+    const std::int64_t matrix = numel(part.shape()) / (is_stack ? part.shape()[0] : 1);
+    return matrix % FourBitTensor{WeightFormat::nf4}.block() == 0;
+  };
+  if (config.tuning.uses_nf4 && is_projection && std::ranges::all_of(parts, has_whole_blocks))
+    return WeightFormat::nf4;
+  if (dtype != DType::fp32 || !config.tuning.narrow_dtype) return std::nullopt;
+  return config.tuning.narrow_dtype == DType::bf16 ? WeightFormat::bf16 : WeightFormat::fp16;
+}
+
+void pack_frozen(const std::vector<NamedParameter>& all, const DecoderConfig& config, DType dtype) {
+  std::map<const Placement*, std::pair<std::string, std::vector<Parameter>>> fused;
+  for (const auto& [name, parameter] : all) {
+    auto& [first_name, parts] = fused[state_of(parameter).placement.get()];
+    if (parts.empty()) first_name = name;
+    parts.push_back(parameter);
+  }
+  for (const auto& [placement, entry] : fused) {
+    const auto& [name, parts] = entry;
+    if (std::ranges::any_of(parts, &Parameter::trainable)) continue;
+    if (const auto format = format_for(name, parts, config, dtype)) pack(parts, *format);
+  }
+}
+
 }  // namespace
 
-Decoder::Decoder(const DecoderConfig& config) {
+Decoder::Decoder(const DecoderConfig& config, DType dtype) {
   const auto embedding = add_module("model.embed_tokens", std::make_shared<TokenEmbedding>(config));
   layers_.push_back(embedding);
-  for (int i = 0; i < config.blocks; ++i) {
-    const bool is_sketched = config.sketch && config.sketch->blocks[i].has_experts;
-    layers_.push_back(
-        add_module("model.layers." + std::to_string(i),
-                   is_sketched ? sketch_block(config, i) : std::make_shared<Block>(config)));
+  for (std::size_t i = 0; i < config.blocks.size(); ++i) {
+    const std::string path = "model.layers." + std::to_string(i);
+    attending_.push_back(layers_.size());
+    for (std::shared_ptr<Layer>& layer : make_block(config, config.blocks[i], path))
+      layers_.push_back(add_module(path, std::move(layer)));
   }
   layers_.push_back(add_module("model.norm", std::make_shared<FinalNorm>(config)));
   const auto loss =
       add_module("lm_head", std::make_shared<NextTokenLoss>(config, embedding->weight()));
   loss_ = loss;
   head_ = std::make_shared<Logits>(loss->weight());
+
+  const Tuning& tuning = config.tuning;
+  const std::vector<NamedParameter> all = named_parameters();
+  for (const NamedParameter& named : all) {
+    const bool is_tuned =
+        !tuning.adapter || is_lora_name(named.name) || tuning.adapter->has_whole(named.name);
+    if (is_tuned) tuned_.push_back(named);
+    named.parameter.set_trainable(is_tuned && (tuning.adapter || !tuning.is_frozen));
+  }
+  pack_frozen(all, config, dtype);
+  lay_out(modules(), dtype);
+}
+
+bool Decoder::attends(std::size_t layer) const {
+  return std::ranges::binary_search(attending_, layer);
 }
 
 Modules Decoder::modules() const {
   Modules all(layers_.begin(), layers_.end());
   all.push_back(loss_);
   return all;
+}
+
+std::vector<NamedParameter> Decoder::base_parameters() const {
+  std::vector<NamedParameter> base = named_parameters();
+  std::erase_if(base, [](const NamedParameter& named) { return is_lora_name(named.name); });
+  return base;
+}
+
+std::size_t Decoder::weight_bytes() const {
+  std::set<const ParameterBlock*> blocks;
+  for (const Parameter& parameter : parameters()) blocks.insert(state_of(parameter).block().get());
+  std::size_t bytes = 0;
+  for (const ParameterBlock* block : blocks) bytes += block->elements() * size_of(block->dtype());
+  return bytes;
+}
+
+std::int64_t count_elements(const std::vector<NamedParameter>& parameters) {
+  std::int64_t count = 0;
+  for (const NamedParameter& named : parameters) count += numel(named.parameter.shape());
+  return count;
 }
 
 }  // namespace rondo

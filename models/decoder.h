@@ -1,46 +1,21 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <vector>
-
 #include "rondo/core/module.h"
-#include "rondo/kernels/ops.h"
-#include "rondo/models/sketch.h"
+#include "rondo/models/decoder_config.h"
 
 namespace rondo {
 
-/// A dense, pre-norm decoder with RoPE, grouped-query attention and SwiGLU: Llama, Qwen2, Qwen3.
-struct DecoderConfig {
-  std::int64_t vocab_size = 0;
-  std::int64_t hidden_size = 0;
-  std::int64_t intermediate_size = 0;
-  int blocks = 0;
-  Heads heads;
-  std::vector<float> inverse_frequencies;
-  float rope_scale = 1;
-  float norm_eps = 0;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
-  bool qk_norm = false;
-  bool tied_head = false;
-  /// The token whose embedding is not trained through the look-up, or -1.
-  std::int32_t padding_id = -1;
-  float initializer_stddev = 0;
-  /// The length that the model was made for.
-  std::int64_t max_positions = 0;
-  /// Set for a family that can only be planned for.
-  std::optional<SketchConfig> sketch;
-};
-
-/// Its parameters have transformers' names. Inputs and labels are those of `pack`.
+/// Its parameters have transformers' names, and an adapter's have PEFT's, less their prefix. They
+/// are laid out for devices that compute in `dtype`, and have no memory yet. Inputs and labels are
+/// those of `pack`.
 class Decoder final : public Module {
  public:
-  explicit Decoder(const DecoderConfig& config);
+  Decoder(const DecoderConfig& config, DType dtype);
 
   /// The embedding, the blocks and the final norm, which returns a tensor [tokens, hidden_size].
   const Layers& layers() const { return layers_; }
+  /// Whether that one of the layers has attention.
+  bool attends(std::size_t layer) const;
   /// The head fused with the cross-entropy.
   const std::shared_ptr<const Loss>& loss() const { return loss_; }
   /// The head alone, which returns whole logits.
@@ -48,10 +23,21 @@ class Decoder final : public Module {
   /// The layers and the loss.
   Modules modules() const;
 
+  /// Those that the model's own folder has.
+  std::vector<NamedParameter> base_parameters() const;
+  /// Those that a run trains and saves: the adapter's, or without one, all.
+  const std::vector<NamedParameter>& tuned_parameters() const { return tuned_; }
+  /// What all the weights take in host memory.
+  std::size_t weight_bytes() const;
+
  private:
   Layers layers_;
+  std::vector<std::size_t> attending_;
   std::shared_ptr<const Loss> loss_;
   std::shared_ptr<const Layer> head_;
+  std::vector<NamedParameter> tuned_;
 };
+
+std::int64_t count_elements(const std::vector<NamedParameter>& parameters);
 
 }  // namespace rondo

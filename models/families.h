@@ -2,17 +2,13 @@
 
 #include <filesystem>
 
-#include "rondo/models/decoder.h"
+#include "rondo/models/decoder_config.h"
 
 namespace rondo {
 
-/// Whether to accept the families of sketch.h.
-enum class Sketches { refuse, accept };
-
 /// Reads a folder's config.json. An unknown family, and a setting that would change the maths in a
 /// way that is not implemented, are refused by name.
-DecoderConfig read_decoder_config(const std::filesystem::path& folder,
-                                  Sketches sketches = Sketches::refuse);
+DecoderConfig read_decoder_config(const std::filesystem::path& folder);
 
 struct TokenLimits {
   std::int64_t vocab_size;

@@ -4,42 +4,42 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/parameter_block.h"
 #include "rondo/core/storage.h"
-#include "rondo/models/families.h"
 
 namespace rondo {
 
-LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype)
+LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype, const Recipe& recipe,
+                             const Log& log)
     : folder_(std::filesystem::absolute(folder)),
-      config_(read_decoder_config(folder)),
-      decoder_(config_),
+      text_folder_(text_folder_of(folder, recipe)),
+      adapter_folder_(recipe.adapter.empty() ? recipe.adapter
+                                             : std::filesystem::absolute(recipe.adapter)),
+      config_(read_tuned_config(folder, recipe, log)),
+      decoder_(config_, dtype),
       dtype_(dtype),
       files_(folder),
-      source_dtypes_(decoder_.parameters().size(), files_.declared_dtype()) {
-  lay_out(decoder_.modules(), dtype);
-}
-
-std::int64_t LanguageModel::parameter_count() const {
-  std::int64_t count = 0;
-  for (const Parameter& parameter : decoder_.parameters()) count += numel(parameter.shape());
-  return count;
-}
-
-void LanguageModel::freeze() {
-  for (const Parameter& parameter : decoder_.parameters()) parameter.set_trainable(false);
+      source_dtypes_(decoder_.tuned_parameters().size(),
+                     adapter() != nullptr ? DType::fp32 : declared_dtype_of(folder)) {
+  if (!recipe.adapter.empty()) {
+    stored_adapter_.emplace(recipe.adapter).check(decoder_.tuned_parameters());
+    files_.take_text_files(recipe.adapter);
+  }
+  // Before loading, this spares fp16 weights their fp32 master.
+  for (const NamedParameter& named : decoder_.tuned_parameters())
+    named.parameter.set_trainable(!recipe.is_frozen);
 }
 
 void LanguageModel::map_weights(const std::filesystem::path& folder) {
-  check_folder_for_pages(folder, parameter_count() * size_of(dtype_));
-  for (const Parameter& parameter : decoder_.parameters()) {
+  check_folder_for_pages(folder, decoder_.weight_bytes());
+  for (const Parameter& parameter : decoder_.parameters())
     state_of(parameter).block()->map_in(std::filesystem::absolute(folder));
-  }
+  if (adapter() == nullptr) return;
+  for (const NamedParameter& named : decoder_.tuned_parameters())
+    state_of(named.parameter).block()->map_in({});
 }
 
 StoredWeights LanguageModel::match_weights(const std::filesystem::path& folder,
                                            const Log& log) const {
-  std::map<std::string, std::string> aliases;
-  if (config_.tied_head) aliases["model.embed_tokens.weight"] = "lm_head.weight";
-  StoredWeights weights(folder, decoder_.named_parameters(), aliases);
+  StoredWeights weights(folder, decoder_.base_parameters(), config_);
   if (weights.has_stray_file() && log.warning) {
     log.warning(
         fmt::format("{}: the index does not name model.safetensors, so that file is not read. "
@@ -49,10 +49,14 @@ StoredWeights LanguageModel::match_weights(const std::filesystem::path& folder,
   return weights;
 }
 
-void LanguageModel::load(const StoredWeights& weights) { source_dtypes_ = weights.load(); }
-
-void LanguageModel::initialize(std::uint64_t seed) {
-  rondo::initialize(decoder_.modules(), dtype_, seed);
+void LanguageModel::load(const StoredWeights* weights, std::uint64_t seed, const Log& log) {
+  if (weights != nullptr) {
+    std::vector<DType> dtypes = weights->load(log);
+    if (adapter() == nullptr) source_dtypes_ = std::move(dtypes);
+  }
+  if (stored_adapter_) stored_adapter_->load(decoder_.tuned_parameters());
+  stored_adapter_.reset();
+  initialize(decoder_.modules(), dtype_, seed);
 }
 
 std::vector<DType> LanguageModel::saved_dtypes(std::optional<DType> dtype) const {
@@ -63,8 +67,19 @@ void LanguageModel::save(const std::filesystem::path& folder, std::optional<DTyp
   RONDO_CHECK(!dtype || is_compute_dtype(*dtype), "a model is saved in fp32, bf16 or fp16, not {}",
               to_string(*dtype));
   const std::vector<DType> dtypes = saved_dtypes(dtype);
-  write_weights_folder(folder, decoder_.named_parameters(), dtypes);
-  files_.write(folder, dtypes.front());
+  std::vector<TensorSource> sources = sources_of(decoder_.tuned_parameters(), dtypes);
+  if (adapter() != nullptr) {
+    write_adapter(folder, *adapter(), std::move(sources));
+    files_.write_text_files(folder);
+  } else {
+    write_safetensors_folder(folder, sources, kShardBytes);
+    files_.write(folder, dtypes.front());
+  }
+}
+
+void LanguageModel::write_checkpoint_files(const std::filesystem::path& folder) const {
+  files_.write(folder, DType::fp32);
+  if (adapter() != nullptr) write_adapter_config(folder, *adapter());
 }
 
 }  // namespace rondo

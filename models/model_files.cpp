@@ -35,8 +35,8 @@ std::string text_of(const Json& json) { return json.dump(2) + '\n'; }
 
 bool may_be_read(const fs::path& name) {
   return name.extension() == ".safetensors" || name.extension() == ".jinja" ||
-         name == "model.safetensors.index.json" || name == kNamedTemplates ||
-         std::ranges::count(kFiles, name.native()) > 0;
+         name == "model.safetensors.index.json" || name == "adapter_config.json" ||
+         name == kNamedTemplates || std::ranges::count(kFiles, name.native()) > 0;
 }
 
 // In a model's own store, or in the one that a whole cache shares: blobs/XX/HASH.
@@ -111,32 +111,49 @@ ModelFiles::ModelFiles(const fs::path& folder)
 
 Json ModelFiles::config() const { return parse_json(contents_.at(kConfig), kConfig); }
 
-DType ModelFiles::declared_dtype() const {
-  const Json config = this->config();
-  const Settings settings(config, (folder_ / kConfig).string() + ": ");
+DType declared_dtype_of(const fs::path& folder) {
+  const Json config = read_json_object(folder / kConfig);
+  const Settings settings(config, (folder / kConfig).string() + ": ");
   const std::string declared = settings.text("dtype", settings.text("torch_dtype", ""));
   for (const auto& [dtype, name] : kTorchNames) {
     if (declared == name) return dtype;
   }
-  return DType::fp32;
+  return settings.find("quantization_config") != nullptr ? DType::bf16 : DType::fp32;
 }
 
-void ModelFiles::add_stop_token(std::int32_t id) {
+Json ModelFiles::generation_config() const {
+  if (const auto file = contents_.find(kGenerationConfig); file != contents_.end())
+    return parse_json(file->second, kGenerationConfig);
   const Json config = this->config();
   Json generation = Json::object();
-  if (const auto file = contents_.find(kGenerationConfig); file != contents_.end()) {
-    generation = parse_json(file->second, kGenerationConfig);
-  } else {  // without the file, transformers takes these from the config
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      if (config.contains(key)) generation[key] = config[key];
-    }
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (config.contains(key)) generation[key] = config[key];
   }
+  return generation;
+}
+
+void ModelFiles::take_text_files(const fs::path& folder) {
+  std::map<std::string, std::string> others = ModelFiles(folder).contents_;
+  const bool has_tokenizer = others.contains("tokenizer.json");
+  std::erase_if(others, [&](const auto& file) {
+    return file.first == kConfig || (!has_tokenizer && file.first != kGenerationConfig);
+  });
+  std::erase_if(contents_, [&](const auto& file) {
+    return has_tokenizer && file.first != kConfig && file.first != kGenerationConfig;
+  });
+  others.merge(contents_);
+  contents_ = std::move(others);
+}
+
+bool ModelFiles::add_stop_token(std::int32_t id) {
+  Json generation = generation_config();
   Json& stops = generation["eos_token_id"];
   if (!stops.is_array()) stops = stops.is_null() ? Json::array() : Json::array({stops});
-  if (std::find(stops.begin(), stops.end(), Json(id)) != stops.end()) return;
+  if (std::find(stops.begin(), stops.end(), Json(id)) != stops.end()) return false;
   stops.push_back(id);
   generation.erase("_from_model_config");  // or transformers may rebuild it from the config
   contents_[kGenerationConfig] = text_of(generation);
+  return true;
 }
 
 void ModelFiles::set_chat_template(const std::string& text) {
@@ -151,20 +168,32 @@ void ModelFiles::set_chat_template(const std::string& text) {
   }
 }
 
-void ModelFiles::write(const fs::path& folder, DType dtype) const {
+void ModelFiles::write(const fs::path& folder, DType dtype, const Json& changes) const {
   Json config = this->config();
+  config.erase("quantization_config");
+  // The only spelling that transformers 4 reads.
+  if (config.value("model_type", Json()) == "qwen3_moe" && config.contains("num_local_experts")) {
+    config["num_experts"] = Json(config["num_local_experts"]);
+    config.erase("num_local_experts");
+  }
+  config.merge_patch(changes);
   spell_rope_portably(config);
   for (const auto& [candidate, name] : kTorchNames) {
     if (candidate != dtype) continue;
     config["dtype"] = name;
     config["torch_dtype"] = name;
   }
+  write_text_files(folder);
+  write_file(folder / kConfig, text_of(config));
+}
+
+void ModelFiles::write_text_files(const fs::path& folder) const {
   // Older ones may be stale, or links that must not be written through.
   for (const char* name : kFiles) fs::remove(folder / name);
   fs::remove_all(folder / kNamedTemplates);
   for (const auto& [name, contents] : contents_) {
     fs::create_directories((folder / name).parent_path());
-    write_file(folder / name, name == kConfig ? text_of(config) : contents);
+    if (name != kConfig) write_file(folder / name, contents);
   }
 }
 

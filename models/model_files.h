@@ -18,6 +18,9 @@ std::map<std::string, std::string> read_model_files(const std::filesystem::path&
 /// but a hub cache's blobs. RONDO_TRUST_LINKS=1 allows any link.
 void check_model_folder(const std::filesystem::path& folder);
 
+/// The dtype that a folder's config claims. Without one: bf16 beside MXFP4, and else fp32.
+DType declared_dtype_of(const std::filesystem::path& folder);
+
 /// All of a model folder but its weights: configs, tokenizer and chat template. They are held in
 /// memory, so that saving after a long run does not depend on the folder still being there.
 class ModelFiles {
@@ -25,14 +28,20 @@ class ModelFiles {
   explicit ModelFiles(const std::filesystem::path& folder);
 
   Json config() const;
-  /// The dtype that the config claims, or fp32.
-  DType declared_dtype() const;
-  /// Makes generation stop at `id` too.
-  void add_stop_token(std::int32_t id);
+  /// generation_config.json, or without one, what transformers takes from the config.
+  Json generation_config() const;
+  /// An adapter's folder may have the tokenizer, template and stop tokens that it was trained with.
+  void take_text_files(const std::filesystem::path& folder);
+  /// Makes generation stop at `id` too. Returns false if it did already.
+  bool add_stop_token(std::int32_t id);
   /// In place of all that it had.
   void set_chat_template(const std::string& text);
-  /// Writes the config for weights of `dtype`, and the other files as they were.
-  void write(const std::filesystem::path& folder, DType dtype) const;
+  /// Writes the config for unquantised weights of `dtype`, with the JSON merge patch `changes`, and
+  /// the other files as they were.
+  void write(const std::filesystem::path& folder, DType dtype,
+             const Json& changes = Json::object()) const;
+  /// Only those others.
+  void write_text_files(const std::filesystem::path& folder) const;
 
  private:
   std::filesystem::path folder_;

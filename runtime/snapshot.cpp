@@ -253,6 +253,11 @@ std::string checksum_of_weights(Pipeline& pipeline, const std::vector<Parameter>
   const ThreadPool::Scope threads(scheduler_of(pipeline).workers().threads());
   std::vector<std::string> parts(parameters.size());
   parallel_for(std::ssize(parameters), 1, [&](std::int64_t i, std::int64_t /*end*/) {
+    if (packing_of(parameters[i]) != nullptr) {
+      const std::span bytes = packed_bytes(parameters[i]);
+      parts[i] = Checksum().add(bytes.data(), bytes.size()).hex();
+      return;
+    }
     const Tensor part = part_of(state_of(parameters[i]).block()->weights(), parameters[i]);
     parts[i] = Checksum().add(address_of(part), part.bytes()).hex();
   });

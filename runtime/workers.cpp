@@ -10,6 +10,19 @@
 namespace rondo {
 namespace {
 
+// What the pool and CPU devices hold already serves later calls too.
+std::size_t free_host_memory(const std::vector<std::shared_ptr<Device>>& devices,
+                             const HostPool& pool, std::size_t ram) {
+  const std::size_t allowed = ram == 0 ? SIZE_MAX : ram - std::min(ram, resident_bytes());
+  std::size_t bytes = std::min(available_host_memory(), allowed) + pool.size();
+  for (const auto& device : devices) {
+    if (device->kind() == DeviceKind::cpu) bytes += device->peak_bytes();
+  }
+  return bytes;
+}
+
+}  // namespace
+
 std::vector<std::shared_ptr<Device>> open_devices(const RuntimeOptions& options,
                                                   const std::shared_ptr<ThreadPool>& threads,
                                                   const StreamHook& before_work) {
@@ -33,19 +46,6 @@ std::vector<std::shared_ptr<Device>> open_devices(const RuntimeOptions& options,
   }
   return devices;
 }
-
-// What the pool and CPU devices hold already serves later calls too.
-std::size_t free_host_memory(const std::vector<std::shared_ptr<Device>>& devices,
-                             const HostPool& pool, std::size_t ram) {
-  const std::size_t allowed = ram == 0 ? SIZE_MAX : ram - std::min(ram, resident_bytes());
-  std::size_t bytes = std::min(available_host_memory(), allowed) + pool.size();
-  for (const auto& device : devices) {
-    if (device->kind() == DeviceKind::cpu) bytes += device->peak_bytes();
-  }
-  return bytes;
-}
-
-}  // namespace
 
 Workers::Workers(const RuntimeOptions& options, const StreamHook& before_work)
     : log_(options.log),

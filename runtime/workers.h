@@ -94,4 +94,9 @@ class Workers {
 const std::shared_ptr<Workers>& workers_of(const Runtime& runtime);
 Runtime runtime_of(std::shared_ptr<Workers> workers);
 
+/// Those that the options name, with their caps.
+std::vector<std::shared_ptr<Device>> open_devices(const RuntimeOptions& options,
+                                                  const std::shared_ptr<ThreadPool>& threads,
+                                                  const StreamHook& before_work);
+
 }  // namespace rondo

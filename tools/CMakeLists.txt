@@ -1,5 +1,5 @@
-rondo_library(PUBLIC_HEADERS train/c_api.h train/read_options.h train/rows.h train/run_plan.h
-                             train/train_on.h train/trainer.h)
+rondo_library(PUBLIC_HEADERS train/c_api.h train/generator.h train/read_options.h train/rows.h
+                             train/run_plan.h train/train_on.h train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
                       PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_compile_features(rondo_tools INTERFACE cxx_std_20)

@@ -55,7 +55,9 @@ std::string unspell(std::string_view token) {
 }
 
 Bpe::Bpe(BpeTables&& tables)
-    : merges_(std::bit_ceil(2 * tables.merges.size() + 1)), ignore_merges_(tables.ignore_merges) {
+    : merges_(std::bit_ceil(2 * tables.merges.size() + 1)),
+      ignore_merges_(tables.ignore_merges),
+      has_byte_fallback_(tables.has_byte_fallback) {
   std::int32_t largest = kNone;
   for (const auto& entry : tables.vocabulary) largest = std::max(largest, entry.second);
   tokens_.resize(largest + 1);
@@ -67,7 +69,9 @@ Bpe::Bpe(BpeTables&& tables)
     ids_[tokens_[number]] = number;
   }
   for (int byte = 0; byte < 256; ++byte) {
-    byte_ids_[byte] = id(spell(std::string(1, static_cast<char>(byte)))).value_or(kNone);
+    byte_ids_[byte] = id(has_byte_fallback_ ? fmt::format("<0x{:02X}>", byte)
+                                            : spell(std::string(1, static_cast<char>(byte))))
+                          .value_or(kNone);
   }
 
   std::int32_t rank = 0;
@@ -111,16 +115,21 @@ std::span<const Bpe::Piece> Bpe::Encoder::encode(std::string_view word) {
   RONDO_CHECK(word.size() < std::numeric_limits<std::int32_t>::max(),
               "a word of {} is too long to tokenise", format_bytes(word.size()));
   pieces_.clear();
-  if (const auto whole = bpe_.ignore_merges_ ? bpe_.id(spell(word)) : std::nullopt) {
+  if (const auto whole = bpe_.ignore_merges_ ? bpe_.id(bpe_.spelled(word)) : std::nullopt) {
     pieces_.push_back({*whole, {0, word.size()}});
     return pieces_;
   }
 
   symbols_.clear();
-  for (std::size_t at = 0; at < word.size(); ++at) {
-    const std::int32_t id = bpe_.byte_ids_[static_cast<unsigned char>(word[at])];
+  for (std::size_t at = 0; at < word.size();) {
+    Piece piece{bpe_.byte_ids_[static_cast<unsigned char>(word[at])], {at, at + 1}};
+    if (bpe_.has_byte_fallback_ && !is_continuation(word[at])) {
+      const std::size_t size = character_at(word, at).size;
+      if (const auto whole = bpe_.id(word.substr(at, size))) piece = {*whole, {at, at + size}};
+    }
     const auto index = static_cast<std::int32_t>(symbols_.size());
-    if (id != kNone) symbols_.push_back({{id, {at, at + 1}}, index - 1, index + 1});
+    if (piece.id != kNone) symbols_.push_back({piece, index - 1, index + 1});
+    at = piece.range.end;
   }
   if (symbols_.empty()) return {};
   symbols_.back().next = kNone;

@@ -25,6 +25,9 @@ struct BpeTables {
   std::vector<std::pair<std::string, std::string>> merges;
   /// A word that is in the vocabulary is one token, whatever the merges would make of it.
   bool ignore_merges = false;
+  /// SentencePiece's kind: tokens are spelled as they are, and a word starts as its characters. One
+  /// that has no token becomes its bytes' tokens, "<0x0A>" and the like.
+  bool has_byte_fallback = false;
 };
 
 /// Byte-pair encoding. Tokens are passed as the vocabulary spells them.
@@ -40,6 +43,11 @@ class Bpe {
   /// The largest id, plus one.
   std::int32_t size() const { return static_cast<std::int32_t>(tokens_.size()); }
   bool has_every_byte() const;
+  bool has_byte_fallback() const { return has_byte_fallback_; }
+  /// From a text's bytes to a token.
+  std::string spelled(std::string_view bytes) const {
+    return has_byte_fallback_ ? std::string(bytes) : spell(bytes);
+  }
 
   struct Piece {
     std::int32_t id;
@@ -103,6 +111,7 @@ class Bpe {
   /// A hash table with linear probing, at most half full: the inner loop's only look-up.
   std::vector<Merge> merges_;
   bool ignore_merges_;
+  bool has_byte_fallback_;
 };
 
 }  // namespace rondo::tokens

@@ -83,6 +83,25 @@ EncodedChat::Answer tokens_touching(const std::vector<ByteRange>& offsets, ByteR
           static_cast<std::size_t>(end - offsets.begin())};
 }
 
+template <class Encode>
+auto with_suitable_content(const Conversation& conversation, const jinja::Template& chat_template,
+                           const Encode& encode) {
+  if (std::none_of(conversation.messages.begin(), conversation.messages.end(), has_null_content)) {
+    return encode(conversation);
+  }
+  // Beside tool calls, some templates need null content. Others fail on it, or write "None".
+  try {
+    if (chat_template.mentions("tool_calls")) return encode(conversation);
+  } catch (const InputError&) {
+    // A fault of another kind will come up again.
+  }
+  Conversation filled = conversation;
+  for (Value& message : filled.messages) {
+    if (has_null_content(message)) message = with_content(message, "");
+  }
+  return encode(filled);
+}
+
 }  // namespace
 
 ChatTemplate::ChatTemplate(const TokenizerConfig& config, Tokenizer tokenizer,
@@ -281,21 +300,16 @@ EncodedChat ChatTemplate::encode_as_given(const Conversation& conversation) cons
   return chat;
 }
 
+std::vector<std::int32_t> ChatTemplate::encode_prompt(const Conversation& conversation) const {
+  const auto encoded = [&](const Conversation& given) {
+    return tokenizer_.encode(render(given.messages, given.tools, true).text);
+  };
+  return with_suitable_content(conversation, template_, encoded);
+}
+
 EncodedChat ChatTemplate::encode(const Conversation& conversation) const {
-  if (std::none_of(conversation.messages.begin(), conversation.messages.end(), has_null_content)) {
-    return encode_as_given(conversation);
-  }
-  // Beside tool calls, some templates need null content. Others fail on it, or write "None".
-  try {
-    if (template_.mentions("tool_calls")) return encode_as_given(conversation);
-  } catch (const InputError&) {
-    // A fault of another kind will come up again.
-  }
-  Conversation filled = conversation;
-  for (Value& message : filled.messages) {
-    if (has_null_content(message)) message = with_content(message, "");
-  }
-  return encode_as_given(filled);
+  return with_suitable_content(conversation, template_,
+                               [&](const Conversation& given) { return encode_as_given(given); });
 }
 
 }  // namespace rondo

@@ -54,6 +54,8 @@ class ChatTemplate {
   ChatTemplate(const TokenizerConfig& config, Tokenizer tokenizer, const ChatOptions& options);
 
   EncodedChat encode(const Conversation& conversation) const;
+  /// The tokens after which the model answers.
+  std::vector<std::int32_t> encode_prompt(const Conversation& conversation) const;
 
   /// The special token that ends the last answer, where the template writes one.
   std::optional<std::int32_t> end_of_turn_id() const { return end_of_turn_id_; }

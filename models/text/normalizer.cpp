@@ -89,7 +89,26 @@ class Composer {
 }  // namespace
 
 NormalizedText::NormalizedText(std::string_view original, NormalForm form) : original_(original) {
-  if (form == NormalForm::none) return;
+  if (form.is_nfc) compose();
+  if (form.prepends_metaspace || form.replaces_spaces) add_metaspaces(form);
+  if (!edits_.empty()) edited_ += original.substr(last_edit_end());
+}
+
+// One that is added belongs to the first character.
+void NormalizedText::add_metaspaces(NormalForm form) {
+  for (std::size_t at = 0; at < original_.size(); ++at) {
+    const bool is_replaced = form.replaces_spaces && original_[at] == ' ';
+    if (at == 0 && form.prepends_metaspace) {
+      const std::string_view first = original_.substr(0, character_at(original_, 0).size);
+      replace({0, first.size()}, std::string(kMetaspace).append(is_replaced ? kMetaspace : first));
+    } else if (is_replaced) {
+      replace({at, at + 1}, kMetaspace);
+    }
+  }
+}
+
+void NormalizedText::compose() {
+  const std::string_view original = original_;
   Composer composer;
   for (std::size_t begin = 0, end = 0; begin < original.size(); begin = end) {
     bool may_change = false;
@@ -104,7 +123,6 @@ NormalizedText::NormalizedText(std::string_view original, NormalForm form) : ori
     const std::string_view composed = composer.compose(cluster);
     if (composed != cluster) replace({begin, end}, composed);
   }
-  if (!edits_.empty()) edited_ += original.substr(last_edit_end());
 }
 
 void NormalizedText::replace(ByteRange range, std::string_view replacement) {

@@ -8,7 +8,15 @@
 
 namespace rondo::tokens {
 
-enum class NormalForm { none, nfc };
+/// What SentencePiece's vocabularies have in place of a space.
+constexpr std::string_view kMetaspace = "\u2581";
+
+/// NFC, or some of the others.
+struct NormalForm {
+  bool is_nfc = false;
+  bool prepends_metaspace = false;
+  bool replaces_spaces = false;
+};
 
 /// A text in a normal form, with the way back to the original, which must outlive it.
 class NormalizedText {
@@ -25,6 +33,8 @@ class NormalizedText {
     ByteRange edited;
   };
 
+  void compose();
+  void add_metaspaces(NormalForm form);
   void replace(ByteRange range, std::string_view replacement);
   std::size_t last_edit_end() const { return edits_.empty() ? 0 : edits_.back().original.end; }
   ByteRange source_of_byte(std::size_t at) const;

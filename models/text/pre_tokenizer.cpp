@@ -40,6 +40,8 @@ PreTokenizer::Split PreTokenizer::gpt2_words() {
   return {Pattern(R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)")};
 }
 
+PreTokenizer::Split PreTokenizer::metaspace_words() { return {Pattern("\u2581[^\u2581]*")}; }
+
 PreTokenizer::Split PreTokenizer::digits(bool one_by_one) {
   return {Pattern(one_by_one ? R"(\p{N})" : R"(\p{N}+)")};
 }

@@ -33,7 +33,13 @@ struct PreTokenizer {
   bool add_prefix_space = false;
   std::optional<Split> last_split;
 
+  /// Where the Metaspace step adds one: before no text, at the very start, or also after each added
+  /// token. Empty without that step, which comes before the others.
+  enum class Prepend { never, first, always };
+  std::optional<Prepend> metaspace = {};
+
   static Split gpt2_words();
+  static Split metaspace_words();
   static Split digits(bool one_by_one);
 
   void for_each_word(std::string_view text, const std::function<void(const Word&)>& visit) const;

@@ -39,6 +39,16 @@ TextEncoder::TextEncoder(const TokenizerConfig& config, Tokenizer tokenizer)
   if (after_.empty() || after_.back() != eos_id) after_.push_back(eos_id);
 }
 
+bool TextEncoder::has_start(const std::vector<std::int32_t>& ids) const {
+  return ids.size() >= before_.size() && std::equal(before_.begin(), before_.end(), ids.begin());
+}
+
+std::vector<std::int32_t> TextEncoder::encode_start(std::string_view text) const {
+  std::vector<std::int32_t> ids = tokenizer_.encode(text);
+  if (!has_start(ids)) ids.insert(ids.begin(), before_.begin(), before_.end());
+  return ids;
+}
+
 TextEncoder::Encoded TextEncoder::encode(std::string_view prompt, std::string_view text) const {
   Encoded encoded;
   std::vector<std::int32_t>& ids = encoded.ids;
@@ -50,8 +60,7 @@ TextEncoder::Encoded TextEncoder::encode(std::string_view prompt, std::string_vi
     encoded.prompt_tokens = std::ranges::count_if(
         whole.offsets, [&](ByteRange token) { return token.end <= prompt.size(); });
   }
-  const bool has_start =
-      ids.size() >= before_.size() && std::equal(before_.begin(), before_.end(), ids.begin());
+  const bool has_start = this->has_start(ids);
   const bool has_end =
       ids.size() >= after_.size() && std::equal(after_.rbegin(), after_.rend(), ids.rbegin());
   if (!has_start) ids.insert(ids.begin(), before_.begin(), before_.end());

@@ -23,8 +23,12 @@ class TextEncoder {
   };
   /// The two are tokenised as one text, so a token may span both.
   Encoded encode(std::string_view prompt, std::string_view text) const;
+  /// For a text that is to be continued, so with nothing after it.
+  std::vector<std::int32_t> encode_start(std::string_view text) const;
 
  private:
+  bool has_start(const std::vector<std::int32_t>& ids) const;
+
   Tokenizer tokenizer_;
   std::vector<std::int32_t> before_;
   std::vector<std::int32_t> after_;

@@ -28,14 +28,15 @@ struct Encoding {
   std::vector<ByteRange> offsets;
 };
 
-/// Byte-level BPE, with the ids of Hugging Face's `tokenizers`. Immutable: threads may share one,
-/// and copies are cheap. A character newer than the system's PCRE2 (Unicode 14 in 10.42) counts as
-/// no letter or digit, so the words around it may be cut differently.
+/// Byte-level BPE, or SentencePiece's with byte fallback, with the ids of Hugging Face's
+/// `tokenizers`. Immutable: threads may share one, and copies are cheap. A character newer than the
+/// system's PCRE2 (Unicode 14 in 10.42) counts as no letter or digit, so the words around it may be
+/// cut differently.
 class Tokenizer {
  public:
   /// Reads a `tokenizer.json`. A part that is not implemented is an InputError that names it.
-  /// As in transformers 5, a `tokenizer_config.json` beside it can add tokens, and its class
-  /// GPT2Tokenizer replaces the file's normaliser and pre-tokenizer by GPT-2's.
+  /// As in transformers 5, a `tokenizer_config.json` beside it can add tokens, and its classes
+  /// GPT2Tokenizer and LlamaTokenizer replace the file's normaliser and pre-tokenizer by their own.
   static Tokenizer load(const std::filesystem::path& path);
 
   /// Recognises added tokens in `text`, and adds none. Invalid UTF-8 is an InputError.
@@ -48,6 +49,10 @@ class Tokenizer {
   /// Keeps special tokens, and skips ids that have no token, since models pad their vocabularies.
   /// Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const std::int32_t> ids) const;
+  /// What one token adds to a text, which may be part of a character.
+  std::string bytes_of(std::int32_t id) const;
+  /// Whether `decode` drops a space at the start, as one that the tokenizer added.
+  bool strips_first_space() const;
 
   /// The id of the one token that decodes to `text`, such as "<|im_end|>" or " the".
   std::optional<std::int32_t> token_id(std::string_view text) const;

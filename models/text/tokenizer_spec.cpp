@@ -54,28 +54,45 @@ std::vector<Json> steps_of(const Json& component, const char* key) {
 Bpe read_model(const Json& model, BpeTables tables) {
   RONDO_CHECK(model.is_object(), "expected an object, found {}", model.type_name());
   // GPT-2's own file gives no type.
-  if (model.contains("type") && type_of(model) != "BPE") refuse_type(model, "byte-level BPE");
+  if (model.contains("type") && type_of(model) != "BPE") refuse_type(model, "BPE");
   RONDO_CHECK(!tables.vocabulary.empty() && option(model, "merges", Json()).is_array(),
               "expected an object 'vocab' and a list 'merges'");
-  RONDO_CHECK(!option(model, "byte_fallback", false),
-              "byte_fallback is not supported, only byte-level BPE");
   RONDO_CHECK(option(model, "dropout", 0.0) == 0, "dropout is not supported; set it to null");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     RONDO_CHECK(option(model, key, std::string()).empty(), "{} is not supported", key);
   }
   tables.ignore_merges = option(model, "ignore_merges", false);
+  tables.has_byte_fallback = option(model, "byte_fallback", false);
   Bpe bpe(std::move(tables));
+  RONDO_CHECK(bpe.has_every_byte() || !bpe.has_byte_fallback(),
+              "byte_fallback needs the tokens <0x00> to <0xFF>, and the vocabulary lacks some");
   RONDO_CHECK(bpe.has_every_byte() || option(model, "unk_token", Json()).is_null(),
               "unk_token is not supported where the vocabulary lacks some bytes");
   return bpe;
 }
 
+bool replaces(const Json& step, std::string_view from, std::string_view to) {
+  return type_of(step) == "Replace" && step.at("pattern") == Json{{"String", from}} &&
+         step.at("content") == to;
+}
+
 NormalForm read_normalizer(const Json& component) {
-  const std::vector<Json> steps = steps_of(component, "normalizers");
-  for (const Json& step : steps) {
-    if (type_of(step) != "NFC") refuse_type(step, "NFC");
+  NormalForm form;
+  for (const Json& step : steps_of(component, "normalizers")) {
+    if (type_of(step) == "NFC") {
+      form.is_nfc = true;
+    } else if (replaces(step, " ", kMetaspace)) {
+      form.replaces_spaces = true;
+    } else if (type_of(step) == "Prepend" && step.at("prepend") == kMetaspace &&
+               !form.prepends_metaspace) {
+      form.prepends_metaspace = true;
+    } else {
+      refuse_type(step, "NFC, and the Prepend and Replace of SentencePiece's spaces");
+    }
   }
-  return steps.empty() ? NormalForm::none : NormalForm::nfc;
+  RONDO_CHECK(!form.is_nfc || (!form.prepends_metaspace && !form.replaces_spaces),
+              "NFC beside Prepend or Replace is not supported");
+  return form;
 }
 
 PreTokenizer::Split read_split(const Json& step) {
@@ -91,6 +108,25 @@ PreTokenizer::Split read_split(const Json& step) {
     split.keep_rest = !split.keep_matches;
   }
   return split;
+}
+
+// For a model with byte_fallback.
+PreTokenizer read_metaspace(const Json& component) {
+  using Prepend = PreTokenizer::Prepend;
+  PreTokenizer result;
+  for (const Json& step : steps_of(component, "pretokenizers")) {
+    if (type_of(step) != "Metaspace" || result.metaspace)
+      refuse_type(step, "one Metaspace, beside byte_fallback");
+    RONDO_CHECK(step.at("replacement") == kMetaspace, "Metaspace's replacement must be U+2581");
+    const auto scheme = option(step, "prepend_scheme", std::string("always"));
+    RONDO_CHECK(scheme == "always" || scheme == "first" || scheme == "never",
+                "the prepend_scheme '{}' is not supported", scheme);
+    result.metaspace = scheme == "never" || !option(step, "add_prefix_space", true) ? Prepend::never
+                       : scheme == "first"                                          ? Prepend::first
+                                           : Prepend::always;
+    if (option(step, "split", true)) result.splits.push_back(PreTokenizer::metaspace_words());
+  }
+  return result;
 }
 
 PreTokenizer read_pre_tokenizer(const Json& component) {
@@ -111,13 +147,23 @@ PreTokenizer read_pre_tokenizer(const Json& component) {
       refuse_type(step, "Split, Digits and ByteLevel");
     }
   }
-  RONDO_CHECK(byte_level, "there is no ByteLevel step, and only byte-level BPE is supported");
+  RONDO_CHECK(byte_level,
+              "there is no ByteLevel step, and only byte-level BPE, or BPE with byte_fallback, is "
+              "supported");
   return result;
 }
 
-void check_decoder(const Json& component) {
+void read_decoder(const Json& component, TokenizerSpec& spec) {
   for (const Json& step : steps_of(component, "decoders")) {
-    if (type_of(step) != "ByteLevel") refuse_type(step, "ByteLevel");
+    const std::string type = type_of(step);
+    if (!spec.bpe.has_byte_fallback()) {
+      if (type != "ByteLevel") refuse_type(step, "ByteLevel");
+    } else if (type == "Strip" && step.at("content") == " " && step.at("stop") == 0 &&
+               step.at("start") <= 1) {
+      spec.strips_first_space = step["start"] == 1;
+    } else if (type != "ByteFallback" && type != "Fuse" && !replaces(step, kMetaspace, " ")) {
+      refuse_type(step, "the Replace and Strip of SentencePiece's spaces, ByteFallback and Fuse");
+    }
   }
 }
 
@@ -182,15 +228,16 @@ TokenizerSpec read_tokenizer_json(std::string_view text) {
   TokenizerSpec spec{
       section("model", [&](const Json& model) { return read_model(model, std::move(tables)); })};
   spec.normal_form = section("normalizer", read_normalizer);
-  spec.pre_tokenizer = section("pre_tokenizer", read_pre_tokenizer);
-  section("decoder", check_decoder);
+  spec.pre_tokenizer =
+      section("pre_tokenizer", spec.bpe.has_byte_fallback() ? read_metaspace : read_pre_tokenizer);
+  section("decoder", [&](const Json& value) { read_decoder(value, spec); });
   section("post_processor", [&](const Json& value) { read_post_processor(value, spec); });
   section("added_tokens", [&](const Json& value) { read_added_tokens(value, spec); });
   return spec;
 }
 
-/// The two ways in which transformers 5 lets tokenizer_config.json overrule tokenizer.json.
-void apply_config(const Json& config, TokenizerSpec& spec) {
+/// The ways in which transformers 5 lets tokenizer_config.json overrule tokenizer.json.
+void apply_config(const Json& config, bool ignores_class, TokenizerSpec& spec) {
   within("added_tokens_decoder", [&] {
     const Json entries = option(config, "added_tokens_decoder", Json::object());
     // Keys are decimal ids, so shorter ones come first.
@@ -203,24 +250,45 @@ void apply_config(const Json& config, TokenizerSpec& spec) {
     read_added_tokens(ordered, spec);
   });
 
-  // This class builds its own pre-tokenizer, which costs SmolLM2 its Digits step.
-  const auto name = option(config, "tokenizer_class", std::string());
-  if (name == "GPT2Tokenizer" || name == "GPT2TokenizerFast") {
-    spec.normal_form = NormalForm::none;
+  // These classes build their own pre-tokenizers, which costs SmolLM2 its Digits step.
+  const auto name = ignores_class ? "" : option(config, "tokenizer_class", std::string());
+  if (spec.bpe.has_byte_fallback()) {
+    if (name != "LlamaTokenizer" && name != "LlamaTokenizerFast") return;
+    using Prepend = PreTokenizer::Prepend;
+    spec.strips_first_space = option(config, "add_prefix_space", true);
+    spec.normal_form = {};
+    spec.pre_tokenizer = {.metaspace = !spec.strips_first_space          ? Prepend::never
+                                       : option(config, "legacy", false) ? Prepend::always
+                                                                         : Prepend::first};
+  } else if (name == "GPT2Tokenizer" || name == "GPT2TokenizerFast") {
+    spec.normal_form = {};
     spec.pre_tokenizer = {.add_prefix_space = option(config, "add_prefix_space", false),
                           .last_split = PreTokenizer::gpt2_words()};
   }
 }
 
+// For Mistral, transformers takes tokenizer.json as it is, whatever class is named.
+bool is_mistral(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / "config.json";
+  return std::filesystem::exists(path) &&
+         read_json_object(path).value("model_type", Json()) == "mistral";
+}
+
 }  // namespace
 
 TokenizerSpec read_tokenizer_spec(const std::filesystem::path& path) {
+  RONDO_CHECK(std::filesystem::exists(path) ||
+                  !std::filesystem::exists(path.parent_path() / "tokenizer.model"),
+              "{} is missing, and Rondo does not read tokenizer.model. To convert it, have "
+              "transformers load the tokenizer and save it.",
+              path.string());
   const std::string text = read_file(path);
   TokenizerSpec spec = within(path.string(), [&] { return read_tokenizer_json(text); });
   const std::filesystem::path config_path = path.parent_path() / "tokenizer_config.json";
   if (std::filesystem::exists(config_path)) {
     const Json config = read_json_object(config_path);
-    within(config_path.string(), [&] { apply_config(config, spec); });
+    const bool ignores_class = is_mistral(path.parent_path());
+    within(config_path.string(), [&] { apply_config(config, ignores_class, spec); });
   }
   return spec;
 }

@@ -2,7 +2,9 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 
 #include "rondo/core/check.h"
 
@@ -77,6 +79,15 @@ std::string repair_utf8(std::string_view bytes) {
     at += sequence.size;
   }
   return text;
+}
+
+std::size_t unfinished_bytes(std::string_view bytes) {
+  for (std::size_t count = 1; count <= std::min<std::size_t>(bytes.size(), 3); ++count) {
+    const char byte = bytes[bytes.size() - count];
+    if (is_continuation(byte)) continue;
+    return std::countl_one(static_cast<unsigned char>(byte)) > static_cast<int>(count) ? count : 0;
+  }
+  return 0;
 }
 
 bool is_mark(char32_t code) {

@@ -23,6 +23,8 @@ void append_utf8(char32_t code, std::string& text);
 void check_utf8(std::string_view text);
 /// Replaces each maximal ill-formed sequence by U+FFFD, as Rust and Python do.
 std::string repair_utf8(std::string_view bytes);
+/// How many bytes at the end may be the start of a character that later ones complete.
+std::size_t unfinished_bytes(std::string_view bytes);
 
 bool is_mark(char32_t code);
 /// `\s` and `\w` of Unicode regular expressions (UTS #18).

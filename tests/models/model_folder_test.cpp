@@ -113,9 +113,9 @@ TEST(Config, GivesTheParameterCountsOfRealModelsWithoutAllocating) {
   const fs::path configs = shared_dir() / "reference/configs";
   SKIP_WITHOUT(configs);
   const Json counts = read_json_object(configs / "counts.json");
-  for (const char* name :
-       {"Qwen3-0.6B", "Qwen3-32B", "Qwen2.5-0.5B", "Llama-3.2-1B", "Llama-3.1-8B"}) {
-    EXPECT_EQ(LanguageModel(configs / name, DType::bf16).parameter_count(),
+  for (const char* name : {"Qwen3-0.6B", "Qwen3-32B", "Qwen2.5-0.5B", "Llama-3.2-1B",
+                           "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3-235B-A22B", "gpt-oss-20b"}) {
+    EXPECT_EQ(LanguageModel(configs / name, DType::bf16, {}, {}).parameter_count(),
               counts.at(name).at("parameters"))
         << name;
   }
@@ -129,10 +129,10 @@ TEST(Config, RefusesByNameWhatItDoesNotImplement) {
        "Qwen3ForSequenceClassification"},
       {R"({"hidden_act": "gelu"})", "hidden_act"},
       {R"({"attention_dropout": 0.1})", "attention_dropout"},
-      {R"({"layer_types": ["full_attention", "sliding_attention"]})", "sliding_attention"},
-      {R"({"layer_types": null, "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1})",
-       "use_sliding_window"},
-      {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config"},
+      {R"({"layer_types": ["full_attention", "sliding_attention", "full_attention"]})",
+       "no sliding_window is in use"},
+      {R"({"quantization_config": {"quant_method": "awq"}})", "quantised with awq"},
+      {R"({"quantization_config": {"quant_method": "mxfp4"}})", "quantised with mxfp4"},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})",
        "rope_parameters.partial_rotary_factor"},
@@ -158,14 +158,21 @@ TEST(Config, RefusesByNameWhatItDoesNotImplement) {
   }
 }
 
-TEST(Config, AcceptsAWindowThatNoBlockUses) {
-  for (const char* patch :
-       {R"({"use_sliding_window": false, "sliding_window": 8, "max_window_layers": 0})",
-        R"({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 28})"}) {
+TEST(Config, GivesTheWindowToTheBlocksThatTransformersDoes) {
+  const std::pair<const char*, std::array<std::int64_t, 2>> cases[] = {
+      {R"({"use_sliding_window": false, "max_window_layers": 0})", {0, 0}},
+      {R"({"use_sliding_window": true, "max_window_layers": 28})", {0, 0}},
+      {R"({"use_sliding_window": true, "max_window_layers": 1})", {0, 8}},
+      {R"({"use_sliding_window": true, "layer_types": ["sliding_attention", "full_attention"]})",
+       {8, 0}},
+      {R"({"model_type": "mistral", "architectures": null})", {8, 8}},
+      {R"({"model_type": "mistral", "architectures": null, "sliding_window": null})",
+       {4096, 4096}}};
+  for (const auto& [patch, windows] : cases) {
     const ModelCopy model("qwen2_linear");
-    model.patch_config({{"layer_types", nullptr}});
     model.patch_config(Json::parse(patch));
-    EXPECT_NO_THROW(read_decoder_config(model.path())) << patch;
+    const DecoderConfig config = read_decoder_config(model.path());
+    EXPECT_EQ((std::array{config.blocks[0].window, config.blocks[1].window}), windows) << patch;
   }
 }
 
@@ -266,8 +273,8 @@ TEST(Saving, AddsAStopTokenOnce) {
   const ModelCopy source("qwen3_yarn");
   source.patch_config({{"eos_token_id", 5}});
   fs::remove(source.path() / "generation_config.json");
-  LanguageModel model(source.path(), DType::fp32);
-  model.initialize(0);
+  LanguageModel model(source.path(), DType::fp32, {}, {});
+  model.load(nullptr, 0, {});
   for (const std::int32_t id : {9, 5, 9}) model.files().add_stop_token(id);
   const TempDir out;
   model.save(out.path(), {});

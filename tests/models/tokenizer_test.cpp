@@ -70,6 +70,10 @@ TEST(Tokenizer, MatchesTheFixtures) {
   check_folders(test::fixtures_dir(), test::fixtures_dir() / "tokenizer_cases.json");
 }
 
+TEST(Tokenizer, MatchesTransformersOnSentencePiecesKinds) {
+  check_folders(test::fixtures_dir(), test::fixtures_dir() / "sentencepiece_cases.json");
+}
+
 TEST(Tokenizer, MatchesTheReference) {
   const fs::path root = test::shared_dir() / "reference";
   SKIP_WITHOUT(root);

@@ -116,6 +116,7 @@ class Counted : public WithSimulator {
     // Otherwise all layers are in the fused stage.
     bool recomputes = true;
     int gpus = 1;
+    int layers_a_block = 1;
   };
 
   // Returns the statistics of each device.
@@ -123,7 +124,7 @@ class Counted : public WithSimulator {
     const TempDir scratch;
     step.sizes.apply_to(model_);
     write_random_rows(scratch / "rows", step.rows, step.length, step.length, 256);
-    const auto norm = static_cast<int>(step.sizes.blocks + 1);
+    const auto norm = static_cast<int>(step.sizes.blocks * step.layers_a_block + 1);
     save_plan(step.recomputes ? Plan{{{1, norm}}, {{norm, norm + 2}}, {{1, norm}}}
                               : Plan{{}, {{1, norm + 2}}},
               scratch / "plan");
@@ -197,6 +198,27 @@ TEST_F(Counted, KernelsMoveSixteenBytesALaneInWholeSectorsWithNoBankConflict) {
       EXPECT_EQ(is_flash, name.starts_with("attention") && name != "attention_delta");
     }
   }
+}
+
+TEST_F(Counted, ExpertsRunOnTensorCoresWithNoBankConflict) {
+  model_.patch_config({{"model_type", "qwen3_moe"},
+                       {"architectures", nullptr},
+                       {"num_experts", 4},
+                       {"num_experts_per_tok", 2},
+                       {"moe_intermediate_size", 128}});
+  const Json kernels =
+      run({.sizes = {1, 128, 128, 1, 1, 64, 256}, .length = 128, .layers_a_block = 2})
+          .at(0)
+          .at("kernels");
+  int products = 0;
+  for (const auto& entry : kernels.items()) {
+    EXPECT_THAT(entry.key(), testing::Not(HasSubstr("multiply_plainly")));
+    if (entry.key().find("multiply_on_tensor_cores") == std::string::npos) continue;
+    ++products;
+    EXPECT_GT(entry.value().at("mma_flops"), 0);
+    EXPECT_EQ(entry.value().at("shared_wavefronts"), entry.value().at("shared_ideal_wavefronts"));
+  }
+  EXPECT_EQ(products, 3);  // forward, and the two gradients
 }
 
 TEST_F(Counted, LaunchesOfABlock) {

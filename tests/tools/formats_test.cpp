@@ -228,6 +228,28 @@ TEST_F(Formats, FoldersAndGlobsAreReadInOrderAndByTheirSplits) {
   EXPECT_THAT(error_of([&] { read_path(folder_ / "set"); }), HasSubstr("train-3.jsonl, line 2: "));
 }
 
+TEST_F(Formats, ASplitIsToldByTheLastNameThatHasOne) {
+  for (const char* name :
+       {"ptb.test.txt", "chat-test-00000-of-00002.txt", "train_data/test.txt", "test/part-1.txt"})
+    put(fs::path("set") / name, "tested");
+  put("set/test/ptb.train.txt.gz", gzipped("trained"));
+  EXPECT_THAT(shown(read_path(folder_ / "set")), ElementsAre("[trained>]"));
+  EXPECT_EQ(read_source({.file = folder_ / "set", .split = WantedSplit::test}).size(), 4);
+}
+
+TEST_F(Formats, NumbersAreTrainedOnAsTheyAreWritten) {
+  EXPECT_THAT(
+      shown(read(R"({"question": 1.50, "answer": 15511210043330985984000000, "weight": 1.0})")),
+      ElementsAre(exchange("1.50", "15511210043330985984000000")));
+}
+
+TEST_F(Formats, ARowThatAStrayCommaMayHaveShiftedIsNamed) {
+  read_path(put("a.csv", "instruction,output,input\nq,a,\nSay hi, politely,Hello,\n"));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("a.csv, line 3: the row has more cells")));
+  read_path(put("a.csv", "instruction,output\nq,a,\nr,b,\n"));
+  EXPECT_THAT(warnings_, ElementsAre());
+}
+
 TEST_F(Formats, ParquetAndArrowGiveTheRowsOfTheirJson) {
   SKIP_WITHOUT_ARROW();
   const fs::path tables = fixtures_dir() / "tables";
@@ -347,9 +369,13 @@ TEST_F(Cache, KeepsManyTokensOutOfMemory) {
     store = writer.finish({}, {});
   }
   EXPECT_TRUE(fs::is_empty(folder_ / "cache"));
-  for (std::int64_t row = 0; row < kRows; ++row) ASSERT_EQ((*store)[row].labels.back(), row);
+  for (std::int64_t i = 0; i < kRows; ++i) {
+    const std::int64_t row = i * 7919 % kRows;  // shuffled rows are far apart
+    ASSERT_EQ((*store)[row].labels.back(), row);
+    if (i % 1000 != 999) continue;
+    ASSERT_LT(resident_bytes(), before + (100 << 20));
+  }
   EXPECT_EQ(store->bytes_in_memory(), 0);
-  EXPECT_LT(resident_bytes(), before + (100 << 20));
 }
 
 // Whatever a file holds, reading it gives rows or an InputError. RONDO_FUZZ_ROUNDS asks for more.
@@ -463,10 +489,13 @@ TEST_F(Fuzz, Templates) {
 }
 
 TEST_F(Fuzz, Tokenizers) {
-  fuzz({read_file(options_.model_dir / "tokenizer.json")}, [&](const std::string& text) {
-    const Tokenizer tokenizer = Tokenizer::load(put("tokenizer.json", text));
-    tokenizer.decode(tokenizer.add_special_tokens(tokenizer.encode("The é 12 end<|im_end|>")));
-  });
+  fuzz({read_file(options_.model_dir / "tokenizer.json"),
+        read_file(fixtures_dir() / "families/prepend/tokenizer.json"),
+        read_file(fixtures_dir() / "families/metaspace_split/tokenizer.json")},
+       [&](const std::string& text) {
+         const Tokenizer tokenizer = Tokenizer::load(put("tokenizer.json", text));
+         tokenizer.decode(tokenizer.add_special_tokens(tokenizer.encode("The é 12 end<|im_end|>")));
+       });
 }
 
 TEST_F(Fuzz, Safetensors) {

@@ -139,7 +139,7 @@ TEST(BenchArithmetic, CountsTheFlopsOfLlama8B) {
   const DecoderConfig config{.vocab_size = 128'256,
                              .hidden_size = 4096,
                              .intermediate_size = 14'336,
-                             .blocks = 32,
+                             .blocks = std::vector<BlockConfig>(32),
                              .heads = {32, 8, 128}};
   const double weights = 8'030'261'248.0 - 128'256.0 * 4096 - 65 * 4096;
   EXPECT_EQ(model_flops_per_token(config, 2048), 6 * weights + 12.0 * 32 * 4096 * 2048 / 2);

@@ -112,8 +112,7 @@ TEST_F(Planning, CountsTheParametersOfRealModels) {
   for (const auto& entry : counts.items()) {
     const RunPlan found = plan_for(folder / "configs" / entry.key());
     EXPECT_EQ(found.parameters, entry.value()["parameters"]) << entry.key();
-    EXPECT_EQ(found.can_train, entry.value()["expert_parameters"] == 0) << entry.key();
-    EXPECT_EQ(found.text.find("cannot train") == std::string::npos, found.can_train);
+    EXPECT_TRUE(found.can_train);
     std::istringstream lines(found.text.substr(found.text.find("machine")));
     for (std::string line; std::getline(lines, line);) EXPECT_LE(line.size(), 100U) << line;
     EXPECT_THAT(found.text, testing::ContainsRegex("\ndevice 7 +[FXB0-9=.-]{80}\noptimizer "));
@@ -140,9 +139,6 @@ TEST_F(Planning, ChargesExpertsForTheirMemoryAndOnlyTheChosenForTime) {
             3 * (3 * 3 * 1024 * 8192 + 16 * 1024));
   const char* speed = "predicted_tokens_per_second";
   EXPECT_NEAR(sparse[speed].get<double>() / dense[speed].get<double>(), 0.9, 0.1);
-  const Outcome refused = run("train", files());
-  EXPECT_EQ(refused.status, 2);
-  EXPECT_THAT(refused.err, HasSubstr("qwen3_moe"));
 }
 
 TEST_F(Planning, PredictsWhatTheArithmeticAllowsAndNamesOtherLimits) {

@@ -9,15 +9,18 @@
 
 #include "rondo/core/random.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/core/tensor_parts.h"
 #include "rondo/kernels/ops.h"
 #include "rondo/models/causal_lm.h"
+#include "rondo/models/stored_weights.h"
 #include "rondo/optim/adamw.h"
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/model_copy.h"
+#include "rondo/tests/tools/command.h"
 #include "rondo/tools/data/dataset.h"
 #include "rondo/tools/data/read_dataset.h"
-#include "rondo/tools/train/trainer.h"
+#include "rondo/tools/train/generator.h"
 
 namespace {
 
@@ -90,7 +93,7 @@ class Distance {
     }
     return *this;
   }
-  double value() const { return std::sqrt(error_ / size_); }
+  double value() const { return error_ == 0 ? 0 : std::sqrt(error_ / size_); }
 
  private:
   double error_ = 0;
@@ -126,10 +129,15 @@ Tolerances fp16_tolerances() {
 
 using Case = std::tuple<std::string, std::string>;  // a model and a kind of device
 
+std::string name_of(const testing::TestParamInfo<Case>& entry) {
+  return std::get<0>(entry.param) + '_' + std::get<1>(entry.param);
+}
+
 class Reference : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
     folder_ = fixtures_dir() / "models" / std::get<0>(GetParam());
+    if (!fs::exists(folder_)) folder_ = fixtures_dir() / "families" / std::get<0>(GetParam());
     if (!fs::exists(folder_)) folder_ = shared_dir() / "reference" / std::get<0>(GetParam());
     SKIP_WITHOUT(folder_);
     if (runtime_.devices == "cuda:0" && find_cuda_devices().count == 0)
@@ -148,6 +156,13 @@ class Reference : public testing::TestWithParam<Case> {
   Tensor expected_tensor(const std::string& name) const {
     const auto file = SafetensorsReader::open_file(folder_ / "expected.safetensors");
     const StoredTensor* tensor = file.find(name);
+    // transformers has Qwen's experts stacked.
+    if (const auto place = tensor == nullptr ? stacked_place_of(name) : std::nullopt) {
+      const Tensor stack =
+          expected_tensor(place->module + (place->is_down ? ".down_proj" : ".gate_up_proj"));
+      const Shape shape = {stack.size(1) / (place->is_down ? 1 : 2), stack.size(2)};
+      return view(stack, place->index * numel(shape), shape);
+    }
     if (tensor == nullptr) throw Error("no expected value for " + name);
     return file.read(*tensor);
   }
@@ -169,6 +184,30 @@ class Reference : public testing::TestWithParam<Case> {
     return kDriftFactor * worst;
   }
 
+  void compare_hidden_states() const {
+    const CausalLm model = load_causal_lm(folder_, {.dtype = DType::fp32});
+    const Runtime runtime(runtime_);
+    Layers layers = model.layers();
+    layers.push_back(model.head());
+    MicroBatches values = first_rows(1).inputs;
+    int blocks = 0;
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      values = Pipeline(runtime, {layers[i]}).forward(values).get();
+      // A block with experts is two layers, and its first has no such parameter.
+      const auto named = layers[i]->named_parameters();
+      const bool ends_block =
+          std::ranges::count(named, "post_attention_layernorm.weight", &NamedParameter::name) > 0;
+      if (!ends_block && i > 0 && i < layers.size() - 2) continue;
+      const std::string name = i == 0                   ? "embeddings"
+                               : i == layers.size() - 1 ? "logits"
+                               : i == layers.size() - 2 ? "final_norm"
+                                                        : fmt::format("hidden.{}", blocks++);
+      const Tensor& actual = (values[0].is_tensor() ? values[0] : values[0]["hidden"]).tensor();
+      EXPECT_LT(Distance().add(actual, expected_tensor(name)).value(), kFp32Tolerance) << name;
+    }
+    EXPECT_GE(blocks, 2);
+  }
+
   // Returns the distance over all gradients, and checks each against `tolerance_of_each`.
   double compare_gradients(DType dtype, double tolerance_of_each) const {
     const CausalLm model = load_causal_lm(folder_, {.dtype = dtype});
@@ -186,23 +225,27 @@ class Reference : public testing::TestWithParam<Case> {
   }
 
   // Returns the metrics.
-  std::vector<Json> run(DType dtype, UpdateMode update,
-                        std::optional<double> loss_scale = {}) const {
+  std::vector<Json> run(DType dtype, UpdateMode update, std::optional<double> loss_scale = {},
+                        const std::string& kind = {}) const {
     const TempDir out;
-    const TrainResult result = train({.job = {.model = folder_,
-                                              .data = folder_ / "train.jsonl",
-                                              .batch_size = 4,
-                                              .micro_batch_tokens = 100,
-                                              .dtype = dtype,
-                                              .runtime = runtime_},
-                                      .out = out.path(),
-                                      .steps = 8,
-                                      .lr = 1e-3,
-                                      .schedule = Decay::constant,
-                                      .shuffle = false,
-                                      .eval_data = folder_ / "train.jsonl",
-                                      .update = update,
-                                      .loss_scale = loss_scale});
+    TrainOptions options{.job = {.model = folder_,
+                                 .data = folder_ / "train.jsonl",
+                                 .batch_size = 4,
+                                 .micro_batch_tokens = 100,
+                                 .dtype = dtype,
+                                 .runtime = runtime_},
+                         .out = out.path(),
+                         .steps = 8,
+                         .lr = 1e-3,
+                         .schedule = Decay::constant,
+                         .shuffle = false,
+                         .eval_data = folder_ / "train.jsonl",
+                         .update = update,
+                         .loss_scale = loss_scale};
+    if (kind == "lora") options.job.adapter = folder_ / "adapter";
+    if (kind == "aux")
+      options.router_aux_loss_coef = expected_["hyperparameters"]["router_aux_loss_coef"];
+    const TrainResult result = train(options);
     std::vector<Json> lines = read_json_lines(out / "metrics.jsonl");
     EXPECT_EQ(lines.back()["eval_loss"], result.eval_loss.value_or(0));
     return lines;
@@ -250,22 +293,7 @@ class Reference : public testing::TestWithParam<Case> {
   Dataset data_;
 };
 
-TEST_P(Reference, HiddenStatesAndLogitsInFp32) {
-  const CausalLm model = load_causal_lm(folder_, {.dtype = DType::fp32});
-  const Runtime runtime(runtime_);
-  Layers layers = model.layers();
-  layers.push_back(model.head());
-  MicroBatches values = first_rows(1).inputs;
-  for (std::size_t i = 0; i < layers.size(); ++i) {
-    values = Pipeline(runtime, {layers[i]}).forward(values).get();
-    const std::string name = i == 0                   ? "embeddings"
-                             : i == layers.size() - 1 ? "logits"
-                             : i == layers.size() - 2 ? "final_norm"
-                                                      : fmt::format("hidden.{}", i - 1);
-    const Tensor& actual = (values[0].is_tensor() ? values[0] : values[0]["hidden"]).tensor();
-    EXPECT_LT(Distance().add(actual, expected_tensor(name)).value(), kFp32Tolerance) << name;
-  }
-}
+TEST_P(Reference, HiddenStatesAndLogitsInFp32) { compare_hidden_states(); }
 
 TEST_P(Reference, GradientsInFp32) { compare_gradients(DType::fp32, kFp32Tolerance); }
 
@@ -303,9 +331,127 @@ INSTANTIATE_TEST_SUITE_P(, Reference,
                          testing::Combine(testing::Values("qwen3", "qwen2", "llama", "qwen3_yarn",
                                                           "qwen2_linear", "llama_bias"),
                                           testing::Values("cpu", "cuda")),
-                         [](const auto& entry) {
-                           return std::get<0>(entry.param) + '_' + std::get<1>(entry.param);
-                         });
+                         name_of);
+
+// The mixtures, and the families that the suite above adds nothing for. A simulated GPU takes
+// seconds for each run, so it leaves some to the CPU.
+class Family : public Reference {
+ protected:
+  void compare_run_of_kind(const std::string& kind) const {
+    const std::vector<Json> lines = run(DType::fp32, UpdateMode::exact, {}, kind);
+    const Json& run = expected_["runs"].at(kind);
+    ASSERT_EQ(lines.size(), 10U);
+    for (int step = 1; step <= 8; ++step) {
+      EXPECT_NEAR(lines[step]["loss"], run["loss"][step - 1], kFp32Tolerance) << step;
+      EXPECT_NEAR(lines[step]["grad_norm"].get<double>() / run["grad_norm"][step - 1].get<double>(),
+                  1, kFp32Tolerance)
+          << step;
+      if (kind != "aux") continue;
+      EXPECT_NEAR(lines[step].at("aux_loss"), run["aux_loss"][step - 1], kFp32Tolerance) << step;
+    }
+    EXPECT_NEAR(lines.front()["eval_loss"], run.value("initial_eval_loss", expected_["eval_loss"]),
+                1e-5);
+    EXPECT_NEAR(lines.back()["eval_loss"], run["final_eval_loss"], kFp32Tolerance);
+  }
+
+  // bf16 sends some tokens to other experts, so one model's drift is much a matter of chance. The
+  // bound is the worst of those that come with this one.
+  double worst_bf16_tolerance(const char* figure) const {
+    double worst = 0;
+    for (const fs::directory_entry& model : fs::directory_iterator(folder_.parent_path())) {
+      if (!fs::exists(model.path() / "adapter")) continue;
+      worst = std::max(worst, bf16_drift(read_json_object(model.path() / "expected.json"), figure));
+    }
+    return kDriftFactor * worst;
+  }
+};
+
+TEST_P(Family, HiddenStatesAndLogitsInFp32) { compare_hidden_states(); }
+TEST_P(Family, GradientsInFp32) { compare_gradients(DType::fp32, kFp32Tolerance); }
+TEST_P(Family, GradientsInBf16) {
+  EXPECT_LT(compare_gradients(DType::bf16, HUGE_VAL),
+            worst_bf16_tolerance("first_gradient_rel_l2"));
+}
+TEST_P(Family, RunInFp32) { compare_run(DType::fp32, UpdateMode::exact, kFp32Tolerances); }
+
+class FamilyInFull : public Family {};
+
+TEST_P(FamilyInFull, AsyncRunInFp32) {
+  compare_run(DType::fp32, UpdateMode::async, kFp32Tolerances);
+}
+TEST_P(FamilyInFull, RunInBf16) {
+  compare_run(
+      DType::bf16, UpdateMode::exact,
+      {worst_bf16_tolerance("eval_loss_abs"), worst_bf16_tolerance("loss_max_abs"),
+       worst_bf16_tolerance("grad_norm_max_rel"), worst_bf16_tolerance("final_eval_loss_abs")});
+}
+
+class Mixture : public Family {};
+
+TEST_P(Mixture, RunWithTheBalancingLoss) { compare_run_of_kind("aux"); }
+
+class Tuned : public Family {};
+
+TEST_P(Tuned, AdaptersGradientsInFp32) {
+  const CausalLm model =
+      load_causal_lm(folder_, {.dtype = DType::fp32, .adapter = folder_ / "adapter"});
+  const Batch batch = first_rows(4);
+  Pipeline(Runtime(runtime_), model.layers())
+      .forward_backward(batch.inputs, batch.labels, model.loss())
+      .get();
+  std::size_t trained = 0;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (!parameter.trainable()) continue;
+    ++trained;
+    const Tensor expected = expected_tensor("lora_grad.base_model.model." + name);
+    EXPECT_LT(Distance().add(parameter.gradient(), expected).value(), kFp32Tolerance) << name;
+  }
+  EXPECT_EQ(
+      trained,
+      SafetensorsReader::open_file(folder_ / "adapter/adapter_model.safetensors").tensors().size());
+}
+
+TEST_P(Tuned, LoraRunInFp32) { compare_run_of_kind("lora"); }
+
+TEST_P(Tuned, GreedyIds) {
+  const Json& greedy = expected_["greedy"];
+  const Generation result =
+      generate({.job = {.model = folder_, .dtype = DType::fp32, .runtime = runtime_},
+                .prompt = greedy["prompt"].get<std::string>(),
+                .max_new_tokens = 16,
+                .ignore_eos = true,
+                .temperature = 0})
+          .at(0);
+  EXPECT_EQ(result.prompt_tokens, greedy["prompt_ids"].size());
+  EXPECT_EQ(Json(result.ids), greedy["new_ids"]);
+}
+
+std::vector<Case> cases_of(const Arguments& on_both, const Arguments& on_the_cpu) {
+  std::vector<Case> cases;
+  for (const std::string& model : on_both + on_the_cpu) cases.emplace_back(model, "cpu");
+  for (const std::string& model : on_both) cases.emplace_back(model, "cuda");
+  return cases;
+}
+
+const Arguments kSharedMixtures = {"qwen3_moe", "gpt_oss", "gpt_oss_mxfp4"};
+const Arguments kOwnKinds = {"mistral", "qwen3_mixed", "gpt_oss_idle"};
+const Arguments kOwnLlamas = {"llama2", "yi"};
+
+INSTANTIATE_TEST_SUITE_P(, Family,
+                         testing::ValuesIn(cases_of(kSharedMixtures + kOwnKinds, kOwnLlamas)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(, FamilyInFull,
+                         testing::ValuesIn(cases_of({}, kSharedMixtures + kOwnKinds + kOwnLlamas)),
+                         name_of);
+// In the second step of gpt_oss's run, rounding decides whether one gate is clamped, and so gets a
+// gradient. Its MXFP4 twin has no such gate.
+INSTANTIATE_TEST_SUITE_P(, Mixture, testing::ValuesIn(cases_of({"qwen3_moe"}, {"gpt_oss_mxfp4"})),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(, Tuned,
+                         testing::ValuesIn(cases_of(Arguments{"qwen3", "qwen2", "llama"} +
+                                                        kSharedMixtures + kOwnKinds,
+                                                    kOwnLlamas)),
+                         name_of);
 
 // For what does not depend on the family. This one has a tied head.
 class OneReference : public Reference {};

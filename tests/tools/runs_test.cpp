@@ -184,9 +184,12 @@ TEST_F(Runs, KeepUpdatesTooSmallForBf16AcrossResumes) {
 
 TEST_F(Runs, SurviveAHundredKillsAtRandomMoments) {
   std::mt19937 random(0);
+  const fs::path held_out = data_.parent_path() / "held_out.jsonl";
+  write_random_rows(held_out, 4, 4, 12, 32);
   for (const char* update : {"exact", "async"}) {
-    const Arguments flags = {"--update",    update, "--dtype",      "bf16", "--save-dtype", "fp32",
-                             "--eval-data", data_,  "--eval-every", "4",    "--resume"};
+    const Arguments flags = {"--update",     update, "--dtype",     "bf16",
+                             "--save-dtype", "fp32", "--eval-data", held_out,
+                             "--eval-every", "4",    "--resume"};
     const Arguments saving = flags + Arguments{"--save-every", "2", "--keep", "1"};
     const std::string expected = unbroken(flags);
     const auto began = std::chrono::steady_clock::now();
@@ -392,6 +395,48 @@ TEST_F(Runs, RefuseToResumeAsAnotherRunAndSayHow) {
 
   fs::remove_all(out_ / "checkpoints");
   EXPECT_THAT(resuming({}), HasSubstr("replace that model"));
+}
+
+TEST_F(Runs, DoNotStartOverOnAModelThatOtherDataMade) {
+  succeed({});
+  const std::string course = course_of(out_);
+  EXPECT_THAT(refusal(command({"--resume", "--devices", "cpu", "--eval-fraction", "0.2"})),
+              HasSubstr("`eval_fraction` was not set"));
+  write_random_rows(data_, 11, 4, 12, 32);
+  EXPECT_THAT(refusal(command({"--resume", "--devices", "cpu"})), HasSubstr("data has changed"));
+  EXPECT_EQ(course_of(out_), course);
+}
+
+TEST_F(Runs, KeepAWarmUpOfNoStepsWhenExtended) {
+  succeed({"--save-every", "15"});
+  succeed({"--resume", "--steps", "100"});
+}
+
+TEST_F(Runs, CompareOnlyLossesOnTheSameData) {
+  const Arguments flags = {"--eval-every", "5", "--keep-best", "--resume", "--eval-data"};
+  EXPECT_THAT(succeed(flags + Arguments{data_}).err, HasSubstr("not a held-out one"));
+  write_file(scratch_ / "other.jsonl", R"({"input_ids": [5, 5, 9, 1, 30, 2, 2, 7]})");
+  EXPECT_THAT(succeed(flags + Arguments{scratch_ / "other.jsonl", "--steps", "30"}).err,
+              HasSubstr("--keep-best starts afresh"));
+  EXPECT_GT(export_checkpoint({.run = out_, .out = scratch_ / "best", .best = true}), 15);
+}
+
+TEST_F(Runs, KeepTheirHubCommitUnlessAnotherIsAskedFor) {
+  const fs::path cache = scratch_ / "hub/models--me--tiny";
+  for (const char digit : {'a', 'b'}) {
+    fs::create_directories(cache / "snapshots");
+    fs::copy(fixtures_dir() / "models/qwen3_yarn", cache / "snapshots" / std::string(40, digit));
+  }
+  flip_a_bit(cache / "snapshots" / std::string(40, 'b') / "model.safetensors", 2);
+  fs::create_directories(cache / "refs");
+  const auto run_of = [&](const std::string& revision, char commit) {
+    write_file(cache / "refs/v1", std::string(40, commit));
+    model_ = "me/tiny@" + revision;
+    return run({"--save-every", "5", "--resume"},
+               {"env", "HF_HUB_OFFLINE=1", "HF_HUB_CACHE=" + cache.parent_path().string()});
+  };
+  for (const char commit : {'a', 'b', 'b'}) EXPECT_EQ(run_of("v1", commit).status, 0);
+  EXPECT_THAT(run_of(std::string(40, 'b'), 'a').err, HasSubstr("is of another model"));
 }
 
 TEST_F(Runs, ResumeWithTheDateThatTheyStartedOn) {

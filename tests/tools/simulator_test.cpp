@@ -1,11 +1,15 @@
 // The `rondo` program on simulated GPUs.
 
+#include <set>
+
 #include "rondo/core/file.h"
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tests/tools/command.h"
 
 namespace rondo::test {
 namespace {
+
+namespace fs = std::filesystem;
 
 class Simulated : public WithSimulator {
  protected:
@@ -41,6 +45,34 @@ TEST_F(Simulated, GivesTheSameBitsOnOneGpuOrThreeInAnyOrder) {
       train(machine, run + flags);
       EXPECT_EQ(bits_of_run(out_.path()), expected) << dtype << " with seed " << machine[3];
     }
+  }
+}
+
+TEST_F(Simulated, TrainsAMixtureToTheSameBitsAndNeverWaitsForItsRouter) {
+  const fs::path model = fixtures_dir() / "families/gpt_oss_idle";
+  for (const Arguments& kind :
+       {Arguments{}, {"--lora-rank", "8", "--lora-targets", "all", "--quantize", "nf4"}}) {
+    std::set<std::string> results;
+    std::set<std::int64_t> waits;
+    for (const auto& [gpus, steps] : {std::pair("1", "2"), {"3", "2"}, {"1", "1"}}) {
+      const TempDir out;
+      const Outcome outcome = run_rondo(
+          Arguments{"train", "--model", model, "--data", model / "train.jsonl", "--out",
+                    out / "run", "--steps", steps, "--batch-size", "3", "--micro-batches", "3",
+                    "--lr", "1e-2", "--save-dtype", "fp32", "--device-memory", "400K"} +
+              kind,
+          {simulator_, "--gpus", gpus, "--seed", gpus, "--stats", out / "stats"});
+      ASSERT_EQ(outcome.status, 0) << outcome.err;
+      if (*steps == '2')
+        results.insert(read_file(out / (kind.empty() ? "run/model/model.safetensors"
+                                                     : "run/adapter/adapter_model.safetensors")));
+      const Json device = read_json_object(out / "stats").at("devices").at(0);
+      if (*gpus == '1')
+        waits.insert(device.at("stream_syncs").get<int>() +
+                     device.at("blocking_copies").get<int>());
+    }
+    EXPECT_EQ(results.size(), 1U);
+    EXPECT_EQ(waits.size(), 1U);
   }
 }
 

@@ -89,6 +89,8 @@ using Cases = std::vector<Case>;
 
 /// The kernels under the general ops: broadcasting, reductions, softmax and the like.
 void add_op_cases(Cases& cases, const Shapes& shapes);
+/// Mixtures of experts, packed weights and decoding.
+void add_expert_cases(Cases& cases, const Shapes& shapes);
 /// Convolution, normalisation and pooling. Call it while the Rig lives.
 void add_layer_cases(Cases& cases, const Shapes& shapes);
 

@@ -221,6 +221,7 @@ Cases cases_of(const Shapes& s) {
   add_products(cases, "down", s.tokens, s.intermediate, s.hidden);
   add_products(cases, "head", s.logit_rows(), s.hidden, s.vocabulary);
   add_block(cases, s);
+  add_expert_cases(cases, s);
   add_ends(cases, s);
   add_elementwise(cases, s);
   add_op_cases(cases, s);

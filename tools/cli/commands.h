@@ -6,8 +6,8 @@
 
 #include "rondo/tools/doctor/checkup.h"
 #include "rondo/tools/train/bench.h"
+#include "rondo/tools/train/generator.h"
 #include "rondo/tools/train/run_plan.h"
-#include "rondo/tools/train/trainer.h"
 
 namespace rondo::cli {
 
@@ -23,6 +23,8 @@ struct TokenizeOptions {
 /// Returns the exit status, which tells of a signal that stopped it.
 int run_train(TrainOptions options, bool json);
 void run_export(const ExportOptions& options, bool json);
+void run_merge(const MergeOptions& options, bool json);
+void run_generate(GenerateOptions options, bool json);
 void run_eval(const JobOptions& options, bool json);
 void run_plan(const PlanOptions& options, bool json);
 void run_bench(BenchOptions options, bool json);

@@ -115,4 +115,8 @@ void print_result(std::string_view text) {
   }
 }
 
+void print_text(std::string_view text) {
+  print_result(::isatty(STDOUT_FILENO) != 0 ? printable(text) : std::string(text));
+}
+
 }  // namespace rondo::cli

@@ -38,5 +38,7 @@ std::string printable(std::string_view text);
 
 /// Writes to standard output. Throws if that fails.
 void print_result(std::string_view text);
+/// The same for a model's text, which is made `printable` for a terminal.
+void print_text(std::string_view text);
 
 }  // namespace rondo::cli

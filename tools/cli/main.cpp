@@ -96,8 +96,8 @@ class Flags {
   std::string group_;
 };
 
-void add_model_flag(Flags& flags, JobOptions& job) {
-  flags.path("--model", "DIR|HUB_ID", job.model, "A Hugging Face folder, or a hub id")->required();
+void add_model_flag(Flags& flags, std::string& model) {
+  flags.path("--model", "DIR|HUB_ID", model, "A Hugging Face folder, or a hub id")->required();
   flags
       .add("--config", "FILE", "YAML with any flags, which those given here override",
            [](const std::string& /*file*/) {})  // `parse` has read it
@@ -107,7 +107,7 @@ void add_model_flag(Flags& flags, JobOptions& job) {
 // Returns --data.
 CLI::Option* add_data_flags(CLI::App& command, JobOptions& job) {
   Flags flags(command, "Model and data");
-  add_model_flag(flags, job);
+  add_model_flag(flags, job.model);
   const auto set_data = [&job](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) {
       RONDO_CHECK(!text.empty(), "--data is empty");
@@ -156,7 +156,7 @@ void add_device_flags(CLI::App& command, JobOptions& job) {
   add_thread_flag(flags, job.runtime.threads);
 }
 
-void add_host_flags(CLI::App& command, JobOptions& job, bool trains) {
+void add_host_flags(CLI::App& command, JobOptions& job) {
   Flags flags(command, "Host memory and tracing");
   flags.add("--ram", "SIZE", "Host memory to fit the run in [all that is available]",
             [&job](const std::string& text) { job.runtime.ram = read_size("--ram", text); });
@@ -166,11 +166,14 @@ void add_host_flags(CLI::App& command, JobOptions& job, bool trains) {
             [&job](const std::string& text) {
               job.runtime.pinned_limit = read_size("--pinned-limit", text);
             });
-  if (!trains) {
-    flags.path("--map-weights", "DIR", job.map_weights,
-               "Keep the weights in temporary files there, not in RAM");
-  }
   flags.path("--trace", "FILE", job.runtime.trace, "Write a timeline that Perfetto opens");
+}
+
+// `training` is null where nothing trains.
+void add_tuning_flags(CLI::App& command, JobOptions& job, TrainOptions* training) {
+  Flags flags(command, training != nullptr ? "LoRA and experts" : "The weights");
+  if (training != nullptr) flags.shared(tuning_flags(), *training);
+  flags.shared(base_flags(), job);
 }
 
 void add_plan_flags(Flags& flags, TrainOptions& options) {
@@ -237,7 +240,7 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
   Flags update(command, "The update");
   add_update_flags(update, options);
   update.number<double>("--lr", options.lr,
-                        "Peak learning rate [for adamw 2e-5; 6e-4 from scratch]");
+                        "Peak learning rate [for adamw 2e-5; LoRA 2e-4; from scratch 6e-4]");
   update.choice("--schedule", kDecayNames, options.schedule, "How it decays [cosine]");
   // The library cannot tell the default schedule from one that was asked for.
   command.get_option("--schedule")->each([&options](const std::string& text) {
@@ -285,7 +288,7 @@ void settle_image_flags(const CLI::App& command, JobOptions& job) {
 
 void add_bench_flags(CLI::App& command, BenchOptions& options) {
   Flags flags(command, "The run");
-  add_model_flag(flags, options.train.job);
+  add_model_flag(flags, options.train.job.model);
   flags.number<std::int64_t>("--max-length", options.train.job.max_length,
                              "Tokens in each row [4096, or the model's limit]");
   flags.number<std::int64_t>("--steps", options.steps, "Steps to measure [10]");
@@ -343,6 +346,29 @@ void add_export_flags(CLI::App& command, ExportOptions& options) {
   flags.toggle("--overwrite", options.overwrite, "Replace the model that is in --out");
 }
 
+void add_merge_flags(CLI::App& command, MergeOptions& options) {
+  Flags flags(command, "Options");
+  add_model_flag(flags, options.model);
+  flags.path("--adapter", "DIR", options.adapter, "A PEFT LoRA adapter for it")->required();
+  flags.path("--out", "DIR", options.out, "The merged model's folder")->required();
+  flags.choice("--save-dtype", kDTypeNames, options.save_dtype, "[each tensor's own]");
+  flags.toggle("--overwrite", options.overwrite, "Replace the model that is in --out");
+}
+
+void add_generate_flags(CLI::App& command, GenerateOptions& options) {
+  add_data_flags(command, options.job)->description("Prompts or conversations, as for training");
+  Flags flags(command, "Generating");
+  flags.shared(generation_flags(), options);
+  flags.number<std::uint64_t>("--seed", options.seed, "For sampling [0]");
+  add_tuning_flags(command, options.job, nullptr);
+  add_device_flags(command, options.job);
+  add_host_flags(command, options.job);
+  command.get_option("--batch-size")->description("Prompts at a time [16]");
+  for (const char* flag : {"--train-on", "--max-length", "--split-turns", "--data-cache", "--trace",
+                           "--fp16-accumulation", "--micro-batch-tokens", "--micro-batches"})
+    command.remove_option(command.get_option(flag));
+}
+
 // Flags that commands share, where one has no use for them.
 void add_idle_seed_flag(CLI::App& command, std::uint64_t& seed) {
   Flags(command, "Options")
@@ -362,18 +388,20 @@ int run(int argc, char** argv) {
   train.footer("Example: rondo train --model Qwen/Qwen3-0.6B --data chats.jsonl --out run");
   add_data_flags(train, training.job)->required();
   add_train_flags(train, training)->required();
+  add_tuning_flags(train, training.job, &training);
   add_image_flags(train, training.job, &training);
   add_device_flags(train, training.job);
-  add_host_flags(train, training.job, /*trains=*/true);
+  add_host_flags(train, training.job);
 
   JobOptions evaluation;
   CLI::App& eval =
       *app.add_subcommand("eval", "Measure a model's loss, and its accuracy on images");
   eval.footer("Example: rondo eval --model run/model --data held_out.jsonl --json");
   add_data_flags(eval, evaluation)->required();
+  add_tuning_flags(eval, evaluation, nullptr);
   add_image_flags(eval, evaluation, nullptr);
   add_device_flags(eval, evaluation);
-  add_host_flags(eval, evaluation, /*trains=*/false);
+  add_host_flags(eval, evaluation);
   add_idle_seed_flag(eval, unused_seed);
 
   PlanOptions planning;
@@ -383,14 +411,16 @@ int run(int argc, char** argv) {
   add_machine_flags(plan, planning);
   add_device_flags(plan, planning.train.job);
   add_train_flags(plan, planning.train);
-  add_host_flags(plan, planning.train.job, /*trains=*/true);
+  add_tuning_flags(plan, planning.train.job, &planning.train);
+  add_host_flags(plan, planning.train.job);
 
   BenchOptions benching;
   CLI::App& bench = *app.add_subcommand("bench", "Measure training's speed on random weights");
   bench.footer("Example: rondo bench --model Qwen/Qwen3-1.7B --batch-size 16 --max-length 2048");
   add_bench_flags(bench, benching);
+  add_tuning_flags(bench, benching.train.job, &benching.train);
   add_device_flags(bench, benching.train.job);
-  add_host_flags(bench, benching.train.job, /*trains=*/true);
+  add_host_flags(bench, benching.train.job);
 
   CheckupOptions checking;
   CLI::App& doctor = *app.add_subcommand("doctor", "Measure what limits training on this machine");
@@ -408,7 +438,17 @@ int run(int argc, char** argv) {
   export_run.footer("Example: rondo export run --step 1000 --out model");
   add_export_flags(export_run, exporting);
 
-  for (CLI::App* command : {&train, &eval, &plan, &bench, &doctor, &export_run})
+  MergeOptions merging;
+  CLI::App& merge = *app.add_subcommand("merge", "Fold an adapter into its base");
+  merge.footer("Example: rondo merge --model Qwen/Qwen3-0.6B --adapter run/adapter --out merged");
+  add_merge_flags(merge, merging);
+
+  GenerateOptions generating;
+  CLI::App& generate = *app.add_subcommand("generate", "Continue a text, or answer a message");
+  generate.footer("Example: rondo generate --model run/model --chat --prompt 'What is a rondo?'");
+  add_generate_flags(generate, generating);
+
+  for (CLI::App* command : {&train, &eval, &plan, &bench, &doctor, &export_run, &merge, &generate})
     command->add_flag("--json", json, "Print the result as one JSON object");
   tokenize.add_flag("--json", json, "No effect: rows are JSON already");
 
@@ -417,12 +457,22 @@ int run(int argc, char** argv) {
                                      {&eval, &evaluation},
                                      {&plan, &planning.train.job},
                                      {&bench, &benching.train.job},
+                                     {&generate, &generating.job},
                                      {&tokenize, &tokenizing.job}}) {
     if (command->parsed()) settle_image_flags(*command, *job);
+  }
+  for (const TrainOptions* run : {&training, &planning.train, &benching.train}) {
+    RONDO_CHECK(
+        run->job.map_weights.empty() || run->lora.rank > 0 || !run->job.adapter.empty(),
+        "--map-weights is for a frozen base, so training with it needs --lora-rank or --adapter");
   }
   if (train.parsed()) return run_train(training, json);
   if (export_run.parsed()) {
     run_export(exporting, json);
+  } else if (merge.parsed()) {
+    run_merge(merging, json);
+  } else if (generate.parsed()) {
+    run_generate(generating, json);
   } else if (eval.parsed()) {
     run_eval(evaluation, json);
   } else if (plan.parsed()) {
@@ -449,6 +499,14 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     return cli::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs(
+        "error: the host refused more memory. Free some, or raise `ulimit -d` and `ulimit -v`, "
+        "which "
+        "also count each thread's stack. --threads, --ram and --device-memory lower what a run "
+        "takes.\n",
+        stderr);
+    return cli::kFailure;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", cli::printable(error.what()).c_str());
     return dynamic_cast<const InputError*>(&error) != nullptr ? cli::kBadInput : cli::kFailure;

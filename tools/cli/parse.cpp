@@ -81,8 +81,14 @@ class Config {
     const CLI::Option& option = *command_.get_option("--" + entry.flag);
     // Of these, a later item replaces only the one of its own name.
     bool is_map = option.get_type_name().find('=') != std::string::npos;
-    RONDO_CHECK(!entry.is_item || is_map || entry.flag == "data",
+    const bool is_list = option.get_type_name() == "LIST" && entry.flag != "devices";
+    RONDO_CHECK(!entry.is_item || is_map || is_list || entry.flag == "data",
                 "{}: `{}` takes one value, not a list or a map", entry.origin, entry.flag);
+    if (is_list && entry.is_item && !words_.empty() &&
+        words_.back().starts_with("--" + entry.flag + '=')) {
+      words_.back() += ',' + entry.value;
+      return;
+    }
     const std::size_t equals = entry.value.find('=');
     if (entry.flag == "optimizer-option" && equals != std::string::npos &&
         has_flag(entry.value.substr(0, equals))) {

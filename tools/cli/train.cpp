@@ -43,10 +43,14 @@ Json json_of(const DeviceCheckup& device) {
   return object;
 }
 
+// "model" or "adapter".
+std::string kind_of(const TrainResult& result) { return result.model.stem(); }
+
 Json json_of(const TrainResult& result) {
   Json object = {{"steps", result.steps},          {"skipped_steps", result.skipped_steps},
                  {"tokens", result.tokens},        {"loss", result.loss},
                  {"model", result.model.string()}, {"device_bytes", result.device_bytes}};
+  if (kind_of(result) == "adapter") object["adapter"] = result.model.string();
   if (result.images > 0) object["images"] = result.images;
   if (result.initial_eval_loss) object["initial_eval_loss"] = *result.initial_eval_loss;
   if (result.eval_loss) object["eval_loss"] = *result.eval_loss;
@@ -60,14 +64,15 @@ Json json_of(const TrainResult& result) {
 
 std::string to_string(const TrainResult& result) {
   if (result.cancelled) {
-    return fmt::format(
-        "stopped after step {}; the model is in {}{}\n", result.steps, result.model.string(),
-        result.checkpoint.empty() ? ""
-                                  : ", and --resume goes on from " + result.checkpoint.string());
+    return fmt::format("stopped after step {}; the {} is in {}{}\n", result.steps, kind_of(result),
+                       result.model.string(),
+                       result.checkpoint.empty()
+                           ? ""
+                           : ", and --resume goes on from " + result.checkpoint.string());
   }
-  return fmt::format("trained {} on {}; the model is in {}\n", count_of(result.steps, "step"),
+  return fmt::format("trained {} on {}; the {} is in {}\n", count_of(result.steps, "step"),
                      count_of(result.tokens, result.images > 0 ? "image" : "token"),
-                     result.model.string());
+                     kind_of(result), result.model.string());
 }
 
 }  // namespace
@@ -94,6 +99,13 @@ void run_export(const ExportOptions& options, bool json) {
   if (json) return print_json({{"step", step}, {"model", options.out.string()}});
   print_result(
       printable(fmt::format("the model of step {} is in {}\n", step, options.out.string())));
+}
+
+void run_merge(const MergeOptions& options, bool json) {
+  Console console;
+  merge_adapter(options, console.log());
+  if (json) return print_json({{"model", options.out.string()}});
+  print_result(printable(fmt::format("the merged model is in {}\n", options.out.string())));
 }
 
 void run_eval(const JobOptions& options, bool json) {

@@ -23,7 +23,7 @@ Json message_of(const char* role, const std::string& content) {
 class ExampleReader {
  public:
   ExampleReader(const Json& row, const Columns& columns, std::int64_t vocab_size)
-      : row_(row), vocab_size_(vocab_size) {
+      : row_(row), columns_(columns), vocab_size_(vocab_size) {
     RONDO_CHECK(row.is_object(), "expected an object, found {:.60}", row.dump());
     for (auto item = row.begin(); item != row.end(); ++item) {
       const Columns::Meaning meaning = columns.meaning_of(item.key());
@@ -123,7 +123,8 @@ class ExampleReader {
       return std::tuple(std::ranges::count_if(example_.renamed, uses), is_whole,
                         is_whole ? 0 : std::ranges::count_if(filled, uses));
     };
-    const std::vector<const RowShape*> shapes = shapes_of(named);
+    std::vector<const RowShape*> shapes = columns_.shapes_of(named);
+    std::erase_if(shapes, [&](const RowShape* shape) { return !named.contains(shape->content); });
     if (shapes.empty()) refuse_fields();
     shape_ = std::ranges::max(shapes, {}, fit);
     if (fit(shape_) == std::tuple(0, false, 0) && !filled.empty()) refuse_fields();
@@ -302,13 +303,57 @@ class ExampleReader {
   }
 
   const Json& row_;
+  const Columns& columns_;
   std::int64_t vocab_size_;
   std::map<std::string_view, Given> given_;
   const RowShape* shape_ = nullptr;
   Example example_;
 };
 
+// Writes a row's own fractions and huge integers over their values, as their text.
+class NumbersAsWritten final : public nlohmann::json_sax<Json> {
+ public:
+  explicit NumbersAsWritten(Json& row) : row_(row) {}
+
+  bool number_float(double /*value*/, const std::string& text) override {
+    if (depth_ == 1 && row_[key_].is_number_float()) row_[key_] = text;
+    return true;
+  }
+  bool key(std::string& name) override {
+    key_ = name;
+    return true;
+  }
+  bool start_object(std::size_t /*size*/) override { return ++depth_ > 0; }
+  bool start_array(std::size_t /*size*/) override { return ++depth_ > 0; }
+  bool end_object() override { return depth_-- > 0; }
+  bool end_array() override { return depth_-- > 0; }
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(std::int64_t /*value*/) override { return true; }
+  bool number_unsigned(std::uint64_t /*value*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(Json::binary_t& /*value*/) override { return true; }
+  bool parse_error(std::size_t /*byte*/, const std::string& /*token*/,
+                   const Json::exception& /*error*/) override {
+    return false;
+  }
+
+ private:
+  Json& row_;
+  std::string key_;
+  int depth_ = 0;
+};
+
 }  // namespace
+
+Json parse_row(std::string_view json) {
+  Json row = parse_json(json, "the row");
+  if (row.is_object() && std::any_of(row.begin(), row.end(), std::mem_fn(&Json::is_number_float))) {
+    NumbersAsWritten numbers(row);
+    Json::sax_parse(json, &numbers);
+  }
+  return row;
+}
 
 Example read_example(const Json& row, const Columns& columns, std::int64_t vocab_size) {
   return ExampleReader(row, columns, vocab_size).read();

@@ -33,6 +33,9 @@ struct Example {
   FieldSet renamed;
 };
 
+/// A field's number that is no small integer becomes its text, so 1.50 is not trained on as 1.5.
+Json parse_row(std::string_view json);
+
 /// An InputError names the field and the form expected.
 Example read_example(const Json& row, const Columns& columns, std::int64_t vocab_size);
 

@@ -58,6 +58,27 @@ Sequence labelled(std::vector<std::int32_t> ids, std::span<const EncodedChat::An
   return sequence;
 }
 
+template <class Encode>
+auto with_origin(std::string_view json, std::string_view origin, const Encode& encode) {
+  try {
+    return encode();
+  } catch (const UnusableModel& error) {
+    fail<UnusableModel>("{}: {}", origin, error.what());
+  } catch (const InputError& error) {
+    RONDO_CHECK(jinja::is_utf8(json),
+                "{}: the text is not UTF-8. Save the file in that encoding, or give its own, such "
+                "as --encoding windows-1252.",
+                origin);
+    const std::string_view cause = error.what();
+    const bool is_one_line = json.find('\n') == std::string_view::npos;
+    RONDO_CHECK(!cause.starts_with("the row: "), "{}: {}. Each row must be one JSON object.",
+                origin,
+                is_one_line ? jinja::replace_text(cause.substr(9), "line 1, column", "column", 1)
+                            : jinja::replace_text(cause.substr(9), "at line", "at its line", 1));
+    fail("{}: {}", origin, cause);
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> read_chat_template(const ReadOptions& options) {
@@ -103,6 +124,25 @@ class RowEncoder::Model {
     }
     for (const Sequence& sequence : row.sequences) check_tokens(sequence.input_ids, example.field);
     return row;
+  }
+
+  Prompt encode_prompt(Example example) {
+    RONDO_CHECK(!example.is_passed_over, "the prompt is empty, or has the weight 0");
+    if (example.kind == RowKind::ids) return {.ids = std::move(example.input_ids)};
+    Prompt prompt{.is_chat = example.kind == RowKind::conversation};
+    if (prompt.is_chat) {
+      const ChatTemplate chat = chat_template(example);
+      jinja::Items& messages = example.conversation.messages;
+      if (messages.back().find("role")->string() == "assistant") messages.pop_back();
+      RONDO_CHECK(!messages.empty(), "`{}` has no message to answer", example.field);
+      prompt.ids = chat.encode_prompt(example.conversation);
+      prompt.end_of_turn_id = chat.end_of_turn_id();
+    } else {
+      prompt.ids = text_encoder().encode_start(example.kind == RowKind::document ? example.text
+                                                                                 : example.prompt);
+    }
+    check_tokens(prompt.ids, example.field);
+    return prompt;
   }
 
  private:
@@ -212,24 +252,18 @@ RowEncoder::RowEncoder(const DataOptions& options, const Columns& columns)
 RowEncoder::~RowEncoder() = default;
 
 EncodedRow RowEncoder::encode(std::string_view json, std::string_view origin) const {
-  try {
-    return model_->encode(
-        read_example(parse_json(json, "the row"), columns_, model_->vocab_size()));
-  } catch (const UnusableModel& error) {
-    fail<UnusableModel>("{}: {}", origin, error.what());
-  } catch (const InputError& error) {
-    RONDO_CHECK(jinja::is_utf8(json),
-                "{}: the text is not UTF-8. Save the file in that encoding, or give its own, such "
-                "as --encoding windows-1252.",
-                origin);
-    const std::string_view cause = error.what();
-    const bool is_one_line = json.find('\n') == std::string_view::npos;
-    RONDO_CHECK(!cause.starts_with("the row: "), "{}: {}. Each row must be one JSON object.",
-                origin,
-                is_one_line ? jinja::replace_text(cause.substr(9), "line 1, column", "column", 1)
-                            : jinja::replace_text(cause.substr(9), "at line", "at its line", 1));
-    fail("{}: {}", origin, cause);
-  }
+  return with_origin(json, origin, [&] {
+    return model_->encode(read_example(parse_row(json), columns_, model_->vocab_size()));
+  });
+}
+
+Prompt RowEncoder::encode_prompt(std::string_view json, std::string_view origin,
+                                 const std::function<void(Json&)>& adjust) const {
+  return with_origin(json, origin, [&] {
+    Json row = parse_row(json);
+    adjust(row);
+    return model_->encode_prompt(read_example(row, columns_, model_->vocab_size()));
+  });
 }
 
 }  // namespace rondo

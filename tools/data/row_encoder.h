@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "rondo/core/error.h"
+#include "rondo/core/json.h"
 #include "rondo/tools/data/data_source.h"
 #include "rondo/tools/data/fields.h"
+#include "rondo/tools/data/prompts.h"
 
 namespace rondo {
 
@@ -48,6 +50,9 @@ class RowEncoder {
 
   /// An InputError begins with `origin`, and names the field.
   EncodedRow encode(std::string_view json, std::string_view origin) const;
+  /// All but the row's last answer. `adjust` may change the row first.
+  Prompt encode_prompt(std::string_view json, std::string_view origin,
+                       const std::function<void(Json&)>& adjust) const;
 
  private:
   /// The tokenizer and the templates, each loaded by the first row that needs it.

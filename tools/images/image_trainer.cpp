@@ -48,6 +48,8 @@ void check_image_options(const JobOptions& job) {
   refuse(job.micro_batch_tokens.has_value(), "--micro-batch-tokens", "Use --micro-batches");
   refuse(job.train_on != JobOptions().train_on, "--train-on", "Leave it out");
   refuse(!job.map_weights.empty(), "--map-weights", "Leave it out");
+  refuse(!job.adapter.empty(), "--adapter", "Leave it out");
+  refuse(job.quantize != Quantize::none, "--quantize", "Leave it out");
   refuse(!job.rows.empty(), "--data as rows in memory", "Give a path");
   refuse(!job.more_data.empty() || job.data_weight != 1, "--data with a weight, or repeated,",
          "Give one folder");

@@ -172,7 +172,8 @@ class RemedySearch {
     for (std::int64_t length = below; length >= kShortestSuggestedRow; length /= 2)
       add(lengths, fmt::format("--max-length {}", length)).job.max_length = length;
     Ladder on_disk;
-    if (!base_.workloads.front().trains) add(on_disk, "--map-weights DIR").job.map_weights = "DIR";
+    if (!base_.workloads.front().trains || forecaster_.config().tuning.adapter)
+      add(on_disk, "--map-weights DIR").job.map_weights = "DIR";
     return {caps(), splits(), precisions(), moments(), on_disk, batches, lengths, cards()};
   }
 
@@ -233,6 +234,15 @@ class RemedySearch {
   bool is_hypothetical_;
   std::vector<Remedy> remedies_;
 };
+
+// These make another model, so the search does not try them.
+std::string smaller_storage(const Tuning& tuning, const Scenario& scenario) {
+  if (!tuning.adapter && scenario.workloads.front().trains)
+    return " With --lora-rank, a frozen base takes 2 bytes a parameter.";
+  return tuning.uses_nf4
+             ? ""
+             : " With --quantize nf4, a frozen base takes about half a byte a parameter.";
+}
 
 }  // namespace
 
@@ -315,11 +325,14 @@ std::string shortfall(Forecaster& forecaster, const Scenario& scenario, const Fo
     }
     const double share = static_cast<double>(room) / static_cast<double>(state);
     return fmt::format(
-        "its {} parameters need {} of host memory in {}, and {} is available for them. That holds "
-        "a model of at most {} parameters{}.",
-        with_commas(parameters), format_bytes(state), to_string(scenario.dtype()),
-        format_bytes(room), with_commas(std::llround(share * static_cast<double>(parameters))),
-        scenario.workloads.front().trains ? " with this optimizer's state" : "");
+               "its {} parameters need {} of host memory in {}, and {} is available for them. That "
+               "holds "
+               "a model of at most {} parameters{}.",
+               with_commas(parameters), format_bytes(state), to_string(scenario.dtype()),
+               format_bytes(room),
+               with_commas(std::llround(share * static_cast<double>(parameters))),
+               scenario.workloads.front().trains ? " with this optimizer's state" : "") +
+           smaller_storage(forecaster.config().tuning, scenario);
   }
   if (!forecast.fits_device()) return forecast.too_large + '.';
   const std::size_t needed = forecast.host.total();

@@ -39,11 +39,19 @@ double model_flops_per_token(const DecoderConfig& config, std::int64_t row_lengt
   const auto real = [](std::int64_t count) { return static_cast<double>(count); };
   const double hidden = real(config.hidden_size);
   const double queries = real(config.heads.query) * config.heads.size;
-  const double block_weights =
-      hidden * (real(config.heads.qkv_width()) + queries + 3 * real(config.intermediate_size));
-  // Two products, each with the half of the row that the mean token sees.
-  const double attention = queries * real(row_length);
-  return 6 * (config.blocks * (block_weights + attention) + hidden * real(config.vocab_size));
+  double weights = hidden * real(config.vocab_size);
+  double attention = 0;
+  for (const BlockConfig& block : config.blocks) {
+    const ExpertsConfig& experts = config.experts;
+    weights +=
+        hidden * (real(config.heads.qkv_width()) + queries +
+                  real(block.has_experts ? 3 * experts.per_token * experts.width + experts.count
+                                         : 3 * config.intermediate_size));
+    // Two products, each with the half of the row that the mean token sees, or with its window.
+    attention +=
+        queries * real(block.window > 0 ? std::min(row_length, 2 * block.window) : row_length);
+  }
+  return (config.tuning.adapter ? 4 : 6) * weights + 6 * attention;
 }
 
 Throughput throughput_of(std::int64_t tokens_per_step, std::span<const double> step_seconds) {

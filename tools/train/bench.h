@@ -48,8 +48,8 @@ struct BenchResult {
   double model_tflops() const { return speed.tokens_per_second * flops_per_token / 1e12; }
 };
 
-/// Of training on rows of that length: 6 for each weight of a matrix product, and causal attention.
-/// Recomputation does not count.
+/// Of training on rows of that length: 6 for each weight that a token is multiplied by, or 4 in a
+/// frozen base, and causal attention. Recomputation and an adapter's own products do not count.
 double model_flops_per_token(const DecoderConfig& config, std::int64_t row_length);
 
 /// There must be a step.

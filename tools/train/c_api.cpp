@@ -9,11 +9,13 @@
 
 #include "rondo/core/check.h"
 #include "rondo/runtime/device_list.h"
+#include "rondo/tools/train/job.h"
 #include "rondo/tools/train/set_flag.h"
 #include "rondo/tools/train/stop.h"
 
 struct rondo_options {
   rondo::TrainOptions run;
+  rondo::GenerateOptions generation;  // but for its job and seed
   rondo::Log log;
 };
 
@@ -83,6 +85,12 @@ rondo_options copy_of(const rondo_options* options) {
   return options != nullptr ? *options : rondo_options();
 }
 
+rondo_options for_loaded_model(const rondo_options* options) {
+  rondo_options copy = copy_of(options);
+  copy.run.job.map_weights.clear();
+  return copy;
+}
+
 /// Has a model to itself.
 class Use {
  public:
@@ -135,7 +143,11 @@ void rondo_options_free(rondo_options* options) { delete options; }
 
 rondo_status rondo_options_set(rondo_options* options, const char* name, const char* value) {
   return call([&] {
-    set_flag(required(options, "options")->run, required(name, "name"), required(value, "value"));
+    rondo_options& all = *required(options, "options");
+    set_flag(all.run, required(name, "name"), required(value, "value"), &all.generation);
+    // The later takes the other's place, since nothing unsets an option.
+    if (std::string_view(name) == "prompt") all.generation.input_ids.clear();
+    if (std::string_view(name) == "input-ids") all.generation.prompt.reset();
   });
 }
 
@@ -189,6 +201,36 @@ rondo_status rondo_options_on_step(rondo_options* options, rondo_step_callback c
   });
 }
 
+rondo_status rondo_options_on_text(rondo_options* options, rondo_text_callback callback,
+                                   void* user) {
+  return call([&] {
+    auto& on_text = required(options, "options")->generation.on_text = nullptr;
+    if (callback == nullptr) return;
+    on_text = [=](std::int64_t index, std::string_view piece) {
+      callback(user, index, std::string(piece).c_str(), piece.size());
+    };
+  });
+}
+
+rondo_status rondo_options_on_generation(rondo_options* options, rondo_generation_callback callback,
+                                         void* user) {
+  return call([&] {
+    auto& on_result = required(options, "options")->generation.on_result = nullptr;
+    if (callback == nullptr) return;
+    on_result = [=](const Generation& from) {
+      const rondo_generation generation{.size = sizeof(rondo_generation),
+                                        .index = from.index,
+                                        .prompt_tokens = from.prompt_tokens,
+                                        .ids = from.ids.data(),
+                                        .id_count = from.ids.size(),
+                                        .text = from.text.c_str(),
+                                        .text_size = from.text.size(),
+                                        .has_stopped = from.has_stopped ? 1 : 0};
+      callback(user, &generation);
+    };
+  });
+}
+
 rondo_status rondo_options_should_stop(rondo_options* options, rondo_stop_callback callback,
                                        void* user) {
   return call([&] {
@@ -208,8 +250,16 @@ rondo_status rondo_load(const char* folder_or_id, const rondo_options* options,
         run.job.dtype ? *run.job.dtype : resolve_devices(run.job.runtime.devices).default_dtype();
     Stop stop(run.job.should_stop);
     CausalLm loaded = stop.while_downloading(given.log, [&](const Log& log) {
-      return load_causal_lm(
-          source, {.dtype = dtype, .from_scratch = run.from_scratch, .seed = run.seed, .log = log});
+      return load_causal_lm(source,
+                            {.dtype = dtype,
+                             .from_scratch = run.from_scratch,
+                             .seed = run.seed,
+                             .log = log,
+                             .trainable = run.job.quantize == Quantize::none || has_adapter(run),
+                             .map_weights = run.job.map_weights,
+                             .adapter = run.job.adapter,
+                             .lora = run.lora,
+                             .quantize = run.job.quantize});
     });
     *model = new rondo_model{std::move(loaded)};
   });
@@ -229,7 +279,7 @@ rondo_status rondo_train(rondo_model* model, const rondo_options* options,
     if (result != nullptr)
       check_size(result->size, offsetof(rondo_train_result, eval_loss) + sizeof(double));
     fill(result, {.loss = kAbsent, .initial_eval_loss = kAbsent, .eval_loss = kAbsent});
-    const rondo_options given = copy_of(options);
+    const rondo_options given = for_loaded_model(options);
     const TrainResult trained = train(use.model(), given.run, given.log);
     fill(result, {.steps = trained.steps,
                   .skipped_steps = trained.skipped_steps,
@@ -248,9 +298,25 @@ rondo_status rondo_evaluate(rondo_model* model, const rondo_options* options,
     check_size(required(result, "result")->size,
                offsetof(rondo_eval_result, loss) + sizeof(double));
     fill(result, {.loss = kAbsent});
-    const rondo_options given = copy_of(options);
+    const rondo_options given = for_loaded_model(options);
     const EvalResult found = evaluate(use.model(), given.run.job, given.log);
     fill(result, {.tokens = found.tokens, .label_tokens = found.label_tokens, .loss = found.loss});
+  });
+}
+
+rondo_status rondo_generate(rondo_model* model, const rondo_options* options) {
+  return call([&] {
+    const Use use(model);
+    rondo_options given = for_loaded_model(options);
+    GenerateOptions& generation = given.generation;
+    generation.job = given.run.job;
+    generation.seed = given.run.seed;
+    if (generation.prompt || !generation.input_ids.empty()) {
+      generation.job.data.clear();
+      generation.job.rows = {};
+      generation.job.more_data.clear();
+    }
+    generate(use.model(), generation, given.log);
   });
 }
 

@@ -1,4 +1,5 @@
-/* Rondo's C API: load a language model, train it, evaluate it and save it. It is C99.
+/* Rondo's C API: load a language model, train it, evaluate it, generate with it and save it. It is
+ * C99.
  *
  * It only ever grows: by functions, option names, statuses, log levels, and members at the end of
  * structs. So a program keeps working with any later librondo.so.0.
@@ -34,8 +35,9 @@ const char* rondo_last_error(void);
 /* Such as "0.1.0". */
 const char* rondo_version(void);
 
-/* Each struct starts with its size in bytes. The library sets that of a step. You set that of a
- * result, to sizeof; the library writes no further, and leaves there how much it has filled in. */
+/* Each struct starts with its size in bytes. The library sets that of a step or a generation. You
+ * set that of a result, to sizeof; the library writes no further, and leaves there how much it has
+ * filled in. */
 
 typedef struct rondo_step {
   size_t size;
@@ -67,6 +69,17 @@ typedef struct rondo_eval_result {
   double loss; /* the mean over the label tokens */
 } rondo_eval_result;
 
+typedef struct rondo_generation {
+  size_t size;
+  int64_t index; /* its prompt's place among the rows, from 0 */
+  int64_t prompt_tokens;
+  const int32_t* ids; /* the new tokens, with the stop token if one came */
+  size_t id_count;
+  const char* text; /* without the stop token. It may have zeros in it. */
+  size_t text_size;
+  int64_t has_stopped; /* 1 if it ended with a stop token, 0 at "max-new-tokens" */
+} rondo_generation;
+
 /* Options. One set can serve every call, each of which takes what applies to it. In place of
  * options, NULL gives the defaults. */
 typedef struct rondo_options rondo_options;
@@ -75,8 +88,8 @@ rondo_status rondo_options_create(rondo_options** options);
 /* NULL is allowed. */
 void rondo_options_free(rondo_options* options);
 
-/* `name` is a flag of `rondo train` without its dashes, such as "lr" or "max-length", and `value`
- * what would follow it. A switch takes "true" or "false". */
+/* `name` is a flag of `rondo train` or `rondo generate` without its dashes, such as "lr", and
+ * `value` what would follow it. A switch takes "true" or "false". */
 rondo_status rondo_options_set(rondo_options* options, const char* name, const char* value);
 /* Sets "data" or "eval-data" to rows in memory, each a JSON object like a line of a file. */
 rondo_status rondo_options_set_rows(rondo_options* options, const char* name,
@@ -85,14 +98,21 @@ rondo_status rondo_options_set_rows(rondo_options* options, const char* name,
 enum { RONDO_LOG_INFO = 0, RONDO_LOG_WARNING = 1 };
 typedef void (*rondo_log_callback)(void* user, int32_t level, const char* message);
 typedef void (*rondo_step_callback)(void* user, const rondo_step* step);
-/* Asked after each step and each batch of an evaluation, and now and then while downloading and
- * reading data. Anything but 0 cancels the call. */
+/* A piece of the text for the prompt `index`, in whole characters. */
+typedef void (*rondo_text_callback)(void* user, int64_t index, const char* piece, size_t size);
+typedef void (*rondo_generation_callback)(void* user, const rondo_generation* generation);
+/* Asked after each step, each batch of an evaluation and each new token, and now and then while
+ * downloading and reading data. Anything but 0 cancels the call. */
 typedef int32_t (*rondo_stop_callback)(void* user);
 
 /* A callback of NULL removes the one that was set. */
 rondo_status rondo_options_on_log(rondo_options* options, rondo_log_callback callback, void* user);
 rondo_status rondo_options_on_step(rondo_options* options, rondo_step_callback callback,
                                    void* user);
+rondo_status rondo_options_on_text(rondo_options* options, rondo_text_callback callback,
+                                   void* user);
+rondo_status rondo_options_on_generation(rondo_options* options, rondo_generation_callback callback,
+                                         void* user);
 rondo_status rondo_options_should_stop(rondo_options* options, rondo_stop_callback callback,
                                        void* user);
 
@@ -100,7 +120,8 @@ rondo_status rondo_options_should_stop(rondo_options* options, rondo_stop_callba
  * thread, is refused. It holds devices and threads only during a call. */
 typedef struct rondo_model rondo_model;
 
-/* Loads a Hugging Face folder or a hub id. `*model` is NULL after a failure. */
+/* Loads a Hugging Face folder or a hub id, with the options' "adapter", "quantize", "map-weights"
+ * and LoRA. `*model` is NULL after a failure. */
 rondo_status rondo_load(const char* folder_or_id, const rondo_options* options,
                         rondo_model** model);
 /* NULL is allowed. */
@@ -113,7 +134,9 @@ rondo_status rondo_train(rondo_model* model, const rondo_options* options,
 /* On "data". */
 rondo_status rondo_evaluate(rondo_model* model, const rondo_options* options,
                             rondo_eval_result* result);
-/* Writes a folder that transformers loads. */
+/* For "prompt" or "input-ids", or without those, for "data". The results go to the callbacks. */
+rondo_status rondo_generate(rondo_model* model, const rondo_options* options);
+/* Writes a folder that transformers loads, or if the model has an adapter, one that PEFT does. */
 rondo_status rondo_save(rondo_model* model, const char* folder, const rondo_options* options);
 
 #ifdef __cplusplus

@@ -1,5 +1,6 @@
 #include "rondo/tools/train/checkpoint.h"
 
+#include <cfloat>
 #include <charconv>
 #include <cmath>
 
@@ -136,12 +137,16 @@ void verify_model_files(const fs::path& folder, const Json& record) {
   }
 }
 
-std::optional<std::pair<std::int64_t, double>> find_best(const fs::path& run) {
+std::optional<std::pair<std::int64_t, double>> find_best(const fs::path& run, Json eval_data) {
   std::optional<std::pair<std::int64_t, double>> best;
-  for (const auto& [step, folder] : list_checkpoints(run)) {
+  const auto checkpoints = list_checkpoints(run);
+  for (auto entry = checkpoints.rbegin(); entry != checkpoints.rend(); ++entry) {
     try {
-      const double loss = progress_of(read_record(folder)).eval_loss.value_or(NAN);
-      if (loss < (best ? best->second : INFINITY)) best = {step, loss};
+      const Json record = read_record(entry->second);
+      const Json own = record.at("identity").value("eval_data", eval_data);
+      if (eval_data.is_null()) eval_data = own;
+      const double loss = progress_of(record).eval_loss.value_or(NAN);
+      if (own == eval_data && loss <= (best ? best->second : DBL_MAX)) best = {entry->first, loss};
     } catch (const DamagedSnapshot&) {
       // It is no candidate.
     }

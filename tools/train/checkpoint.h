@@ -41,7 +41,9 @@ Json read_record(const std::filesystem::path& folder);
 /// Likewise for the files that are neither the record nor the snapshot.
 void verify_model_files(const std::filesystem::path& folder, const Json& record);
 
-/// Of those whose record can be read, the step and the loss of the best that was evaluated.
-std::optional<std::pair<std::int64_t, double>> find_best(const std::filesystem::path& run);
+/// Of those whose record can be read, the step and the loss of the best that was evaluated on
+/// the data with that checksum, which by default is the newest checkpoint's.
+std::optional<std::pair<std::int64_t, double>> find_best(const std::filesystem::path& run,
+                                                         Json eval_data = {});
 
 }  // namespace rondo

@@ -6,11 +6,13 @@
 #include "rondo/core/disk.h"
 #include "rondo/core/numeric.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/models/adapter_files.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/stored_weights.h"
 #include "rondo/runtime/snapshot.h"
 #include "rondo/tools/train/checkpoint.h"
 #include "rondo/tools/train/flag_values.h"
+#include "rondo/tools/train/model_destination.h"
 #include "rondo/tools/train/say.h"
 
 namespace rondo {
@@ -45,20 +47,6 @@ fs::path choose_checkpoint(const ExportOptions& options) {
        *options.step, fmt::join(steps, ", "));
 }
 
-void check_destination(const ExportOptions& options) {
-  RONDO_CHECK(!options.out.empty(), "--out is missing");
-  const std::string out = options.out;
-  std::error_code error;
-  if (!fs::exists(out, error)) return;
-  RONDO_CHECK(fs::is_directory(out, error), "{} is a file. Give --out a folder.", out);
-  RONDO_CHECK(!fs::exists(options.out / "checkpoint.json", error),
-              "{} is a checkpoint, so it will not be overwritten. Choose another --out.", out);
-  RONDO_CHECK(options.overwrite || fs::is_empty(out, error),
-              "{} already exists and is not empty. Choose another --out, or add --overwrite to "
-              "replace the model in it.",
-              out);
-}
-
 // A run in bf16 saves the weights that it computes with, whose ties are rounded another way.
 TensorSource converted(const SafetensorsReader& reader, const StoredTensor& tensor, DType dtype,
                        bool trained_in_bf16) {
@@ -88,6 +76,10 @@ void write_model(const fs::path& checkpoint, const Json& record, std::optional<D
             : dtype.value_or(read_choice(tensor.name, kDTypeNames, saved->get<std::string>()));
     sources.push_back(converted(reader, tensor, own, record.at("settings").at("dtype") == "bf16"));
   }
+  if (fs::exists(checkpoint / kAdapterConfig)) {
+    write_adapter(out, AdapterConfig::read(checkpoint), std::move(sources));
+    return ModelFiles(checkpoint).write_text_files(out);
+  }
   write_safetensors_folder(out, sources, kShardBytes);
   if (record.at("settings").contains("image_size")) {
     replace_file(out / "config.json", read_file(checkpoint / "config.json"));
@@ -99,9 +91,7 @@ void write_model(const fs::path& checkpoint, const Json& record, std::optional<D
 }  // namespace
 
 std::int64_t export_checkpoint(const ExportOptions& options, const Log& log) {
-  RONDO_CHECK(is_compute_dtype(options.save_dtype.value_or(DType::fp32)),
-              "--save-dtype must be bf16, fp16 or fp32");
-  check_destination(options);
+  const ModelDestination destination(options.out, options.overwrite, options.save_dtype);
   const fs::path checkpoint = choose_checkpoint(options);
   say(log.info, "exporting {}", checkpoint.string());
   check_model_folder(checkpoint);
@@ -113,15 +103,8 @@ std::int64_t export_checkpoint(const ExportOptions& options, const Log& log) {
   } catch (const DamagedSnapshot& error) {
     fail("{}. That checkpoint is damaged. Give another --step.", error.what());
   }
-  std::error_code error;
-  if (fs::exists(options.out, error)) {
-    write_model(checkpoint, record, options.save_dtype, options.out);
-  } else {
-    const fs::path out = options.out.has_filename() ? options.out : options.out.parent_path();
-    publish_folder(out, [&](const fs::path& partial) {
-      write_model(checkpoint, record, options.save_dtype, partial);
-    });
-  }
+  destination.write(
+      [&](const fs::path& folder) { write_model(checkpoint, record, options.save_dtype, folder); });
   return record.at("progress").at("step");
 }
 

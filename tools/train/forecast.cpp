@@ -8,6 +8,7 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/parameter_block.h"
 #include "rondo/kernels/attention.h"
+#include "rondo/models/balancing.h"
 #include "rondo/optim/rules.h"
 #include "rondo/runtime/plan_search.h"
 #include "rondo/runtime/planner.h"
@@ -183,18 +184,19 @@ bool can_imagine_rows(std::int64_t batch_size, std::int64_t max_length) {
 
 const Decoder& Forecaster::decoder(DType dtype) {
   std::unique_ptr<Decoder>& decoder = decoders_[dtype];
-  if (!decoder) {
-    decoder = std::make_unique<Decoder>(config_);
-    lay_out(decoder->modules(), dtype);
-  }
+  if (!decoder) decoder = std::make_unique<Decoder>(config_, dtype);
   return *decoder;
 }
 
 std::int64_t Forecaster::parameter_count(const Scenario& scenario) {
-  std::int64_t count = 0;
-  for (const Parameter& parameter : decoder(scenario.dtype()).parameters())
-    count += numel(parameter.shape());
-  return count;
+  return count_elements(decoder(scenario.dtype()).base_parameters());
+}
+
+Batch Forecaster::example(const BatchBounds& bounds, bool trains) const {
+  Batch batch = bounds.example();
+  if (trains && config_.tuning.balancing_coefficient > 0)
+    batch.inputs = balance(batch.inputs, {}, config_).inputs;
+  return batch;
 }
 
 std::int64_t Forecaster::max_length(const JobOptions& job) const {
@@ -203,21 +205,23 @@ std::int64_t Forecaster::max_length(const JobOptions& job) const {
 
 HostParts Forecaster::state(const Scenario& scenario) {
   const Decoder& model = decoder(scenario.dtype());
-  const auto state_bytes = [&](bool trains, UpdateMode update) {
-    const LayerList layers = list_layers(model.layers(), model.loss(), trains);
+  const bool is_mapped = !scenario.job.map_weights.empty();
+  const std::size_t all_weights = model.weight_bytes();
+  if (!scenario.workloads.front().trains) return {is_mapped ? 0 : all_weights};
+  const LayerList layers = list_layers(model.layers(), model.loss(), true);
+  const auto state_bytes = [&](UpdateMode update) {
     return request_for(layers, std::vector<LayerCost>(layers.size()), 1, {.update = update})
         .state_bytes;
   };
-  const bool is_trained = scenario.workloads.front().trains;
+  const std::size_t exact = state_bytes(UpdateMode::exact);
+  const std::size_t trained = state_bytes(UpdateMode::async) - exact;  // one copy of them
   std::size_t moments = 0;
-  for (const Parameter& parameter : model.parameters())
-    moments += is_trained ? rondo::state_bytes(scenario.optimizer, parameter.shape()) : 0;
-  if (!scenario.job.map_weights.empty()) return {.optimizer = moments};  // only they stay in RAM
-  const std::size_t one_copy = state_bytes(false, UpdateMode::exact);
-  if (!is_trained) return {one_copy};
-  const std::size_t exact = state_bytes(true, UpdateMode::exact);
-  return {one_copy + state_bytes(true, scenario.update) - exact, one_copy,
-          exact - 2 * one_copy + moments};
+  for (const NamedParameter& named : model.tuned_parameters())
+    moments += rondo::state_bytes(scenario.optimizer, named.parameter.shape());
+  if (is_mapped && !config_.tuning.adapter) return {.optimizer = moments};  // only they stay in RAM
+  return {
+      (is_mapped ? trained : all_weights) + (scenario.update == UpdateMode::async ? trained : 0),
+      trained, exact - all_weights - trained + moments};
 }
 
 std::size_t Forecaster::spare_host_memory(const Scenario& scenario) {
@@ -260,7 +264,7 @@ PlanRequest Forecaster::request(const Scenario& scenario, bool trains, const Bat
   if (costs.empty()) {
     BatchBounds one = bounds;
     one.micro_batches = 1;
-    const Batch example = one.example();
+    const Batch example = this->example(one, trains);
     costs = profile(layers, example.inputs[0], example.labels[0]);
   }
   PlanRequest request = request_for(layers, costs, static_cast<int>(bounds.micro_batches),

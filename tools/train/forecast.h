@@ -132,7 +132,12 @@ class Forecaster {
   explicit Forecaster(DecoderConfig config) : config_(std::move(config)) {}
 
   const DecoderConfig& config() const { return config_; }
+  /// It has no memory.
+  const Decoder& decoder(DType dtype);
+  /// Of the base.
   std::int64_t parameter_count(const Scenario& scenario);
+  /// A batch with those shapes, as the model takes it.
+  Batch example(const BatchBounds& bounds, bool trains) const;
   std::int64_t max_length(const JobOptions& job) const;
   /// The model's part of the host's memory, if no step has rounds.
   HostParts state(const Scenario& scenario);
@@ -147,7 +152,6 @@ class Forecaster {
   PlanRequest typical_request(const Scenario& scenario, const Forecast& forecast);
 
  private:
-  const Decoder& decoder(DType dtype);
   const Survey& survey(const Scenario& scenario, std::size_t workload, const Split& split);
   PlanRequest request(const Scenario& scenario, bool trains, const BatchBounds& bounds,
                       bool saves_attention);

@@ -5,6 +5,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
+#include "rondo/models/balancing.h"
 #include "rondo/optim/rules.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/tools/train/advice.h"
@@ -110,6 +111,7 @@ void check_job_options(const JobOptions& options) {
   RONDO_CHECK(
       !options.runtime.fp16_accumulation || options.dtype == DType::fp16,
       "--fp16-accumulation needs --dtype fp16: cards sum no other dtype's products in fp16");
+  check_recipe(recipe_of(options, nullptr));
   if (!options.data.empty()) check_exists(data_of(options));
   if (!options.read.chat_template.empty())
     check_exists("--chat-template", options.read.chat_template);
@@ -121,6 +123,7 @@ void check_train_options(const TrainOptions& options) {
   };
   check_amount("--lr", options.lr.value_or(0));
   check_amount("--weight-decay", options.weight_decay);
+  check_amount("--router-aux-loss-coef", options.router_aux_loss_coef);
   check_amount("--clip-norm", options.clip_norm);
   check_amount("--warmup-steps", static_cast<double>(options.warmup_steps.value_or(0)));
   RONDO_CHECK(!options.steps || !options.epochs, "give --steps or --epochs, not both");
@@ -136,6 +139,7 @@ void check_train_options(const TrainOptions& options) {
   choose_optimizer(options);
   check_saves_and_evaluations(options);
   check_job_options(options.job);
+  check_recipe(recipe_of(options.job, &options));
   if (!options.eval_data.empty()) check_exists(eval_data_of(options));
   if (!options.plan.empty()) check_exists("--plan", options.plan);
   if (!options.save_plan.empty()) check_save_plan(options);
@@ -167,6 +171,67 @@ Workload training_on(const Dataset* data, const TrainOptions& options) {
           options.epochs.value_or(1)};
 }
 
+bool has_adapter(const TrainOptions& options) {
+  return options.lora.rank > 0 || !options.job.adapter.empty();
+}
+
+Recipe recipe_of(const JobOptions& job, const TrainOptions* training) {
+  return {.model = job.model,
+          .adapter = job.adapter,
+          .lora = training != nullptr ? training->lora : LoraOptions(),
+          .quantize = job.quantize,
+          .is_frozen = training == nullptr};
+}
+
+DecoderConfig with_balancing(DecoderConfig config, const TrainOptions* training) {
+  config.tuning.balancing_coefficient = training != nullptr ? training->router_aux_loss_coef : 0;
+  RONDO_CHECK(config.tuning.balancing_coefficient == 0 || config.blocks_with_experts() > 0,
+              "--router-aux-loss-coef is for a mixture of experts, and {} is none. Leave it out.",
+              training->job.model);
+  return config;
+}
+
+std::string describe_tuning(const DecoderConfig& config, const Decoder& decoder) {
+  if (!config.tuning.adapter && !config.tuning.uses_nf4) return {};
+  std::string text = fmt::format("the weights take {}{}", format_bytes(decoder.weight_bytes()),
+                                 config.tuning.uses_nf4 ? ", with the base in NF4" : "");
+  if (!config.tuning.adapter) return text;
+  return fmt::format("{}, {} parameters; {}", config.tuning.adapter->summary(),
+                     with_commas(count_elements(decoder.tuned_parameters())), text);
+}
+
+void adopt(const LanguageModel& model, JobOptions& job) {
+  RONDO_CHECK(job.model.empty() && job.map_weights.empty(),
+              "the model is loaded already, so leave --model and --map-weights unset");
+  RONDO_CHECK(job.dtype.value_or(model.dtype()) == model.dtype(),
+              "the model was loaded in {}. For another --dtype, load it again.",
+              to_string(model.dtype()));
+  const Quantize quantize = model.config().tuning.uses_nf4 ? Quantize::nf4 : Quantize::none;
+  std::error_code absent;
+  RONDO_CHECK(job.adapter.empty() || fs::equivalent(job.adapter, model.adapter_folder(), absent),
+              "the model was loaded without --adapter {}. Load it again.", job.adapter.string());
+  RONDO_CHECK(job.quantize == Quantize::none || job.quantize == quantize,
+              "the model was loaded without --quantize. Load it again.");
+  job.model = model.folder();
+  job.dtype = model.dtype();
+  job.adapter.clear();
+  job.quantize = quantize;
+}
+
+fs::path fetch_text_files(const std::string& model, Stop& stop, const Log& log) {
+  return stop.while_downloading(
+      log, [&](const Log& watched) { return resolve_model(model, HubFiles::text, watched); });
+}
+
+fs::path fetch_weights(const std::string& model, const fs::path& text_files, Stop& stop,
+                       const Log& log) {
+  if (std::error_code error; fs::is_directory(model, error)) return model;
+  const std::string pinned =
+      model.substr(0, model.find('@')) + '@' + text_files.filename().string();
+  return stop.while_downloading(
+      log, [&](const Log& watched) { return resolve_model(pinned, HubFiles::all, watched); });
+}
+
 Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
          std::shared_ptr<LanguageModel> loaded)
     : from_scratch_(training != nullptr && training->from_scratch),
@@ -174,33 +239,27 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
       log_(std::move(log)),
       stop_(options.should_stop),
       scenario_(scenario_of(options, training)),
-      folder_(is_loaded_ ? loaded->folder() : fetch(HubFiles::text)),
+      folder_(is_loaded_ ? loaded->folder() : fetch_text_files(options.model, stop_, log_)),
       model_(is_loaded_ ? std::move(loaded)
-                        : std::make_shared<LanguageModel>(folder_, scenario_.dtype())),
-      forecaster_(model_->config()),
+                        : std::make_shared<LanguageModel>(folder_, scenario_.dtype(),
+                                                          recipe_of(options, training), log_)),
+      forecaster_(with_balancing(model_->config(), training)),
       runtime_(runtime_options()),
       pipeline_(runtime_, model_->decoder().layers(), pipeline_options(training, scenario_.plan)) {
-  if (training == nullptr && !is_loaded_) model_->freeze();
   if (!options.map_weights.empty()) model_->map_weights(options.map_weights);
   if (!is_loaded_ && !from_scratch_ && fs::is_directory(options.model))
     weights_.emplace(model_->match_weights(folder_, log_));
   say(log_.info, "model: {}, {} parameters in {}", options.model,
       with_commas(model_->parameter_count()), to_string(dtype()));
-}
-
-fs::path Job::fetch(HubFiles files) {
-  std::string model = scenario_.job.model;
-  // The weights must be of the config's commit, though the branch may have moved since.
-  if (files == HubFiles::all && commit())
-    model = model.substr(0, model.find('@')) + '@' + *commit();
-  return stop_.while_downloading(log_,
-                                 [&](const Log& log) { return resolve_model(model, files, log); });
+  if (const std::string tuning = describe_tuning(model_->config(), model_->decoder());
+      !tuning.empty())
+    say(log_.info, "{}", tuning);
 }
 
 // A forecast adds the weights to what the program holds, which must not have them too.
 void Job::discount_loaded_model() {
   if (!is_loaded_) return;
-  const std::size_t weights = model_->parameter_count() * size_of(model_->dtype());
+  const std::size_t weights = model_->decoder().weight_bytes();
   std::size_t& program = scenario_.hardware.program_bytes;
   program -= std::min(program, weights);
 }
@@ -236,7 +295,9 @@ void Job::refuse(const Forecast& forecast) {
   throw InputError(message);
 }
 
-DataContext Job::data_context() { return {folder_, model_->config(), scenario_.job, log_, stop_}; }
+DataContext Job::data_context() {
+  return {model_->text_folder(), model_->config(), scenario_.job, log_, stop_};
+}
 
 std::optional<std::string> Job::commit() const {
   if (is_loaded_ || folder_ == scenario_.job.model) return std::nullopt;
@@ -255,10 +316,11 @@ Forecast Job::plan(std::vector<Workload> workloads) {
   split_ = forecast.split;
   scheduler_of(pipeline_).choose_to_save_attention(forecast.request.settings.saves_attention);
   std::size_t moments = 0;
-  for (const Parameter& parameter : model_->decoder().parameters())
-    moments += state_bytes(scenario_.optimizer, parameter.shape());
+  const std::vector<NamedParameter>& tuned = model_->decoder().tuned_parameters();
+  for (const NamedParameter& named : tuned)
+    moments += state_bytes(scenario_.optimizer, named.parameter.shape());
   scheduler_of(pipeline_).expect_optimizer(static_cast<double>(moments) /
-                                           static_cast<double>(model_->parameter_count()));
+                                           static_cast<double>(count_elements(tuned)));
   if (forecast.rounds() > 1) run_options_.round_size = forecast.schedule.round_size;
   // A GPU's memory is reserved anyway, so a plan from measured times may use it. On CPU devices,
   // that would take host memory beyond the forecast.
@@ -271,8 +333,8 @@ Forecast Job::plan(std::vector<Workload> workloads) {
   // grow its pool, as they come up.
   std::vector<Schedule> schedules;
   for (std::size_t i = 0; i < forecast.surveys.size(); ++i) {
-    const Batch example = forecast.surveys[i].largest.example();
     const bool trains = scenario_.workloads[i].trains;
+    const Batch example = forecaster_.example(forecast.surveys[i].largest, trains);
     schedules.push_back(scheduler_of(pipeline_).plan(
         {trains ? CallKind::training : CallKind::inference, example.inputs, example.labels,
          model_->decoder().loss(), trains ? run_options_ : RunOptions{.plan = scenario_.plan}}));
@@ -303,10 +365,24 @@ void Job::load_weights(std::uint64_t seed) {
   stop_.throw_if_wanted();
   if (is_loaded_) return;
   const ThreadPool::Scope threads(workers_of(runtime_)->threads());
-  if (from_scratch_) return model_->initialize(seed);
-  if (!weights_) weights_.emplace(model_->match_weights(fetch(HubFiles::all), log_));
-  model_->load(*weights_);
+  if (!from_scratch_ && !weights_) {
+    weights_.emplace(
+        model_->match_weights(fetch_weights(scenario_.job.model, folder_, stop_, log_), log_));
+  }
+  model_->load(weights_ ? &*weights_ : nullptr, seed, log_);
   weights_.reset();
+}
+
+Future<double> Job::queue_gradients(const Batch& batch, StepReport& report) {
+  const DecoderConfig& config = forecaster_.config();
+  const std::shared_ptr<const Loss>& loss = model_->decoder().loss();
+  report.tokens = batch.tokens;
+  if (config.tuning.balancing_coefficient == 0)
+    return pipeline_.forward_backward(batch.inputs, batch.labels, loss, run_options_);
+  const Balanced balanced =
+      balance(batch.inputs, pipeline_.forward(ask_for_counts(batch.inputs, config)).get(), config);
+  report.aux_loss = balanced.loss;
+  return pipeline_.forward_backward(balanced.inputs, batch.labels, loss, run_options_);
 }
 
 EvalResult Job::evaluate(const Dataset& data) {

@@ -28,6 +28,20 @@ PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Pla
 /// The most that any of its devices has held.
 std::size_t device_peak(Pipeline& pipeline);
 Workload training_on(const Dataset* data, const TrainOptions& options);
+bool has_adapter(const TrainOptions& options);
+/// `training` is null where nothing trains.
+Recipe recipe_of(const JobOptions& job, const TrainOptions* training);
+DecoderConfig with_balancing(DecoderConfig config, const TrainOptions* training);
+/// The adapter and the base's storage. Empty for a plain model.
+std::string describe_tuning(const DecoderConfig& config, const Decoder& decoder);
+/// Fills in what loading has settled.
+void adopt(const LanguageModel& model, JobOptions& job);
+std::filesystem::path fetch_text_files(const std::string& model, Stop& stop, const Log& log);
+/// Those that go with `text_files`, though a branch on the hub may have moved since.
+std::filesystem::path fetch_weights(const std::string& model,
+                                    const std::filesystem::path& text_files, Stop& stop,
+                                    const Log& log);
+
 /// A model on its devices, for training or evaluation. The steps are taken in the order declared:
 /// the quick checks come first, and the weights, which may be a long download, last.
 class Job {
@@ -44,6 +58,8 @@ class Job {
   double predicted_tokens_per_second(const Forecast& forecast);
   void load_weights(std::uint64_t seed);
 
+  /// Notes the batch's size and its balancing loss.
+  Future<double> queue_gradients(const Batch& batch, StepReport& report);
   EvalResult evaluate(const Dataset& data);
 
   LanguageModel& model() { return *model_; }
@@ -52,15 +68,12 @@ class Job {
   /// With the defaults that depend on the day filled in.
   const JobOptions& options() const { return scenario_.job; }
   const Split& split() const { return split_; }
-  /// For training's calls.
-  const RunOptions& run_options() const { return run_options_; }
   DType dtype() const { return scenario_.dtype(); }
   std::int64_t max_length() const { return forecaster_.max_length(scenario_.job); }
   /// Where the model came from the hub.
   std::optional<std::string> commit() const;
 
  private:
-  std::filesystem::path fetch(HubFiles files);
   void discount_loaded_model();
   RuntimeOptions runtime_options();
   [[noreturn]] void refuse(const Forecast& forecast);

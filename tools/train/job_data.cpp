@@ -52,6 +52,17 @@ void check_and_describe(const Dataset& data, const DataContext& context) {
   }
 }
 
+void warn_if_trained_on(const TrainingData& data, const Log& log) {
+  const Dataset::Part& evaluated = data.eval->parts().front();
+  for (const Dataset::Part& part : data.train.parts()) {
+    if (part.store->checksum() != evaluated.store->checksum()) continue;
+    say(log.warning,
+        "--eval-data {} has the same rows as --data, so its loss is not a held-out one. "
+        "--eval-fraction holds some out.",
+        evaluated.name);
+  }
+}
+
 }  // namespace
 
 DataSource data_of(const JobOptions& job) {
@@ -85,8 +96,10 @@ TrainingData read_training_data(const TrainOptions& options, const DataContext& 
     if (options.eval_fraction > 0) data.eval = data.train.hold_out(options.eval_fraction);
     check_and_describe(data.train, context);
   }
-  if (const DataSource source = eval_data_of(options); !source.empty())
+  if (const DataSource source = eval_data_of(options); !source.empty()) {
     data.eval = read_source(source, context);
+    warn_if_trained_on(data, context.log);
+  }
   if (data.eval) check_and_describe(*data.eval, context);
   return data;
 }

@@ -144,14 +144,11 @@ class Loop {
 Trainee trainee_of(Job& job, BatchOrder order) {
   const auto batches = std::make_shared<BatchOrder>(std::move(order));
   return {job.pipeline(),
-          job.model().decoder().named_parameters(),
+          job.model().decoder().tuned_parameters(),
           job.dtype(),
           job.stop(),
           [&job, batches](StepReport& report) {
-            const Batch batch = pack(batches->next(), job.split());
-            report.tokens = batch.tokens;
-            return job.pipeline().forward_backward(batch.inputs, batch.labels,
-                                                   job.model().decoder().loss(), job.run_options());
+            return job.queue_gradients(pack(batches->next(), job.split()), report);
           },
           [batches](std::int64_t count) { batches->skip(count); }};
 }

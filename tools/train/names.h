@@ -32,6 +32,7 @@ constexpr Name<Augment> kAugmentNames[] = {{"none", Augment::none},
                                            {"crop,flip", Augment::crop_and_flip}};
 constexpr Name<Decay> kDecayNames[] = {
     {"constant", Decay::constant}, {"cosine", Decay::cosine}, {"linear", Decay::linear}};
+constexpr Name<Quantize> kQuantizeNames[] = {{"none", Quantize::none}, {"nf4", Quantize::nf4}};
 constexpr Name<UpdateMode> kUpdateNames[] = {{"exact", UpdateMode::exact},
                                              {"async", UpdateMode::async}};
 constexpr Name<DType> kDTypeNames[] = {

@@ -20,13 +20,14 @@ using Differences = std::vector<std::string>;
 constexpr std::size_t kMostDifferencesShown = 8;
 
 // Any other setting may change freely.
-const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image_size"};
+const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image_size", "quantize"};
 const Keys kOfTheTokens = {"data",          "data_weight", "more_data",   "eval_fraction",
                            "max_length",    "train_on",    "split_turns", "chat_template",
                            "template_args", "columns",     "document",    "skip_bad_rows"};
-const Keys kOfTheCourse = {"batch_size", "shuffle",          "seed",         "augment",
-                           "lr",         "schedule",         "warmup_steps", "weight_decay",
-                           "clip_norm",  "optimizer_options"};
+const Keys kOfTheCourse = {"batch_size",        "shuffle",      "seed",
+                           "augment",           "lr",           "schedule",
+                           "warmup_steps",      "weight_decay", "clip_norm",
+                           "optimizer_options", "lora_dropout", "router_aux_loss_coef"};
 const Keys kOfTheRounding = {"micro_batch_tokens", "micro_batches", "fp16_accumulation"};
 
 std::string shown(const Json& value) {
@@ -112,15 +113,14 @@ TrainOptions with_stored_defaults(TrainOptions options, const Json& record) {
     if (stored.contains("micro_batch_tokens"))
       job.micro_batch_tokens = stored["micro_batch_tokens"].get<std::int64_t>();
   }
-  if (!options.warmup_steps && stored.at("warmup_steps") > 0)
-    options.warmup_steps = stored["warmup_steps"].get<std::int64_t>();
+  if (!options.warmup_steps) options.warmup_steps = stored.at("warmup_steps").get<std::int64_t>();
   if (!job.read.template_time && stored.contains("template_time"))
     job.read.template_time = stored["template_time"].get<std::time_t>();
   // A branch on the hub may have moved on.
   const auto id_of = [](const std::string& model) { return model.substr(0, model.find('@')); };
   std::error_code error;
   if (record.at("identity").contains("commit") && !fs::exists(job.model, error) &&
-      id_of(job.model) == id_of(stored.at("model"))) {
+      (job.model == stored.at("model") || job.model == id_of(stored["model"]))) {
     job.model = id_of(job.model) + '@' + record["identity"]["commit"].get<std::string>();
   }
   return options;
@@ -160,6 +160,10 @@ void check_same_run(const Json& record, const Run& run, const TrainOptions& opti
                               compare_settings(record, run, kOfTheRounding);
   if (!allowed.empty())
     say(log.warning, "the run will differ from an unbroken one: {}", listed(allowed));
+  if (options.keep_best && stored.contains("eval_data") &&
+      stored["eval_data"] != run.identity.value("eval_data", Json())) {
+    say(log.warning, "the data to evaluate on has changed, so --keep-best starts afresh");
+  }
 }
 
 Progress restore_newest(const TrainingState& state, const Run& run, const TrainOptions& options,

@@ -75,7 +75,8 @@ class Conductor {
   void start() {
     const Json& record = folder_.record();
     const bool resumes = !record.is_null();
-    resumes ? check_same_run(record, run_, options_, log_) : folder_.check_start(run_.settings);
+    resumes ? check_same_run(record, run_, options_, log_)
+            : folder_.check_start(run_.settings, run_.identity);
     if (folder_.exists()) {
       check_disk(disk_needs(run_, options_), options_,
                  resumes ? progress_of(record).result.steps : 0, total_steps(), log_);
@@ -94,7 +95,7 @@ class Conductor {
 
     // The last evaluation is made again, for the result.
     if (run_.evaluate && result_.steps == total_steps()) progress_.eval_loss.reset();
-    folder_.start(run_.settings, progress_);
+    folder_.start(run_.settings, run_.identity, progress_);
     if (folder_.exists())
       saver_.emplace(run_, state_, disk_needs(run_, options_), folder_, options_, log_,
                      result_.steps);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/tools/train/job.h"
 #include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/say.h"
 
@@ -17,9 +18,11 @@ constexpr int kFormatVersion = 1;
 constexpr const char* kSettings = "run.json";
 constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kModel = "model";
-constexpr const char* kPartialModel = "model.partial";
-constexpr const char* kStoppedModel = "model.stopped";
-constexpr const char* kEntries[] = {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel};
+constexpr const char* kAdapter = "adapter";
+constexpr const char* kStopped = ".stopped";
+constexpr const char* kEntries[] = {kSettings,         kMetrics,         kModel,
+                                    "model.partial",   "model.stopped",  kAdapter,
+                                    "adapter.partial", "adapter.stopped"};
 
 // Neither need exist.
 bool is_same_path(const fs::path& a, const fs::path& b) {
@@ -37,10 +40,10 @@ void create_folder(const fs::path& path) {
 }
 
 // Null if the folder holds no run.
-Json stored_settings(const fs::path& path) {
+Json stored_run(const fs::path& path) {
   if (!fs::is_regular_file(path / kSettings)) return nullptr;
   const Json run = Json::parse(read_file(path / kSettings), nullptr, /*allow_exceptions=*/false);
-  return run.contains("format_version") ? run.value("settings", Json()) : Json();
+  return run.contains("format_version") && run.contains("settings") ? run : Json();
 }
 
 void check_writable(const fs::path& path) {
@@ -71,8 +74,9 @@ void check_other_files(const TrainOptions& options) {
        {std::pair{"--trace", trace}, std::pair{"--save-plan", options.save_plan}}) {
     RONDO_CHECK(!is_same_path(file, options.out), "{0} and --out are both {1}. Choose another {0}.",
                 flag, options.out.string());
-    for (const char* name :
-         {kSettings, kMetrics, kModel, kPartialModel, kStoppedModel, kCheckpoints}) {
+    std::vector names(std::begin(kEntries), std::end(kEntries));
+    names.push_back(kCheckpoints);
+    for (const char* name : names) {
       const fs::path entry = options.out / name;
       RONDO_CHECK(!is_same_path(file, entry) && !is_same_path(file.parent_path(), entry),
                   "the run itself writes {}. Choose another {}.", entry.string(), flag);
@@ -88,6 +92,7 @@ void check_other_files(const TrainOptions& options) {
 RunFolder::RunFolder(const TrainOptions& options, Log log)
     : path_(options.out),
       trace_(options.job.runtime.trace),
+      product_(has_adapter(options) ? kAdapter : kModel),
       overwrites_(options.overwrite),
       resumes_(options.resume),
       log_(std::move(log)) {
@@ -115,7 +120,7 @@ void RunFolder::check_contents() const {
   };
   if (!fs::exists(path_) || std::all_of(fs::directory_iterator(path_), {}, is_nothing)) return;
   const bool has_checkpoints = !list_checkpoints(path_).empty();
-  const bool holds_run = !record_.is_null() || !stored_settings(path_).is_null();
+  const bool holds_run = !record_.is_null() || !stored_run(path_).is_null();
   for (const char* name : kEntries) {
     RONDO_CHECK(holds_run || !fs::exists(path_ / name) || is_nothing(path_ / name),
                 "{} already exists, and is not part of a run of Rondo's, so it will not be "
@@ -134,22 +139,33 @@ void RunFolder::check_contents() const {
       holds_run ? "replace the run in it" : "write there all the same");
 }
 
-void RunFolder::check_start(const Json& settings) const {
+void RunFolder::check_start(const Json& settings, const Json& identity) const {
   if (!resumes_) return;
-  if (!overwrites_ && fs::exists(path_ / kModel)) {
-    const Json stored = stored_settings(path_);
-    for (const auto& [key, value] : stored.items()) {
-      RONDO_CHECK(
-          key == "template_time" || key == "devices" || settings.value(key, Json()) == value,
-          "{} has no checkpoint to resume from, and its model is of a run whose `{}` was {}. "
-          "Choose another --out, or add --overwrite to start over and replace that model.",
-          path_.string(), key, value.dump());
+  if (!overwrites_ && fs::exists(path_ / product_)) {
+    const Json run = stored_run(path_);
+    const auto check = [&](bool is_same, const std::string& difference) {
+      RONDO_CHECK(is_same,
+                  "{} has no checkpoint to resume from, and its model is of a run {}. Choose "
+                  "another --out, or add --overwrite to start over and replace that model.",
+                  path_.string(), difference);
+    };
+    const Json& stored = run.at("settings");
+    for (const Json* side : {&stored, &settings}) {
+      for (const auto& [key, value] : side->items()) {
+        const Json before = stored.value(key, Json());
+        check(key == "template_time" || key == "devices" || settings.value(key, Json()) == before,
+              fmt::format("whose `{}` was {}", key, before.is_null() ? "not set" : before.dump()));
+      }
+    }
+    for (const char* key : {"model", "data"}) {
+      check(!run.contains("identity") || run["identity"].value(key, Json()) == identity.at(key),
+            fmt::format("whose {} has changed since", key));
     }
   }
   say(log_.info, "{} has no checkpoint yet, so the run starts from its first step", path_.string());
 }
 
-void RunFolder::start(const Json& settings, const Progress& progress) {
+void RunFolder::start(const Json& settings, const Json& identity, const Progress& progress) {
   if (!exists()) return;
   if (!lock_) {  // another run may have taken the folder while this one was loading
     create_folder(path_);
@@ -163,7 +179,8 @@ void RunFolder::start(const Json& settings, const Progress& progress) {
   }
   metrics_ = File::append(path_ / kMetrics);
   metrics_->truncate(starts_over ? 0 : bytes_up_to(progress, read_file(path_ / kMetrics)));
-  const Json run = {{"format_version", kFormatVersion}, {"settings", settings}};
+  const Json run = {
+      {"format_version", kFormatVersion}, {"settings", settings}, {"identity", identity}};
   // A path need not be UTF-8.
   replace_file(path_ / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
 }
@@ -196,6 +213,7 @@ void RunFolder::record_step(const StepReport& report) {
     line["images"] = report.images;
     line["images_per_second"] = report.tokens_per_second;
   }
+  if (report.aux_loss) line["aux_loss"] = *report.aux_loss;
   if (report.loss_scale) line["loss_scale"] = *report.loss_scale;
   if (report.skipped) line["skipped"] = true;
   add_line(line);
@@ -208,10 +226,12 @@ void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {
 }
 
 fs::path RunFolder::save(const std::function<void(const fs::path&)>& write, bool succeeded) {
-  fs::path target = path_ / (succeeded ? kModel : kStoppedModel);
+  fs::path target = path_ / (succeeded ? product_ : product_ + kStopped);
   publish_folder(target, write);
   // Those are this run's own weights from an earlier step.
-  if (succeeded && !record_.is_null()) remove_whole(path_ / kStoppedModel);
+  if (succeeded && !record_.is_null()) remove_whole(path_ / (product_ + kStopped));
+  if (const fs::path other = path_ / (product_ == kModel ? kAdapter : kModel); fs::exists(other))
+    say(log_.warning, "{} is not from this run", other.string());
   return target;
 }
 

@@ -11,8 +11,8 @@
 
 namespace rondo {
 
-/// What a run writes: run.json, metrics.jsonl and model/. docs/runs.md describes them. With no
-/// `out`, it writes nothing.
+/// What a run writes: run.json, metrics.jsonl and model/ or adapter/. docs/runs.md describes them.
+/// With no `out`, it writes nothing.
 class RunFolder {
  public:
   /// Throws unless the run may write its folder, its trace and its plan, and takes the lock of an
@@ -25,9 +25,9 @@ class RunFolder {
   const Json& record() const { return record_; }
 
   /// Throws if starting over under --resume would replace a model that other settings made.
-  void check_start(const Json& settings) const;
+  void check_start(const Json& settings, const Json& identity) const;
   /// Creates the folder, records the settings, and drops the metrics from after `progress`.
-  void start(const Json& settings, const Progress& progress);
+  void start(const Json& settings, const Json& identity, const Progress& progress);
 
   /// A line that cannot be written waits for the next, with one warning.
   void record_step(const StepReport& report);
@@ -47,6 +47,8 @@ class RunFolder {
 
   std::filesystem::path path_;
   std::filesystem::path trace_;
+  /// "model" or "adapter".
+  std::string product_;
   bool overwrites_;
   bool resumes_;
   Log log_;

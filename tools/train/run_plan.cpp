@@ -4,8 +4,6 @@
 
 #include "rondo/core/check.h"
 #include "rondo/kernels/attention.h"
-#include "rondo/models/families.h"
-#include "rondo/models/hub/hub.h"
 #include "rondo/runtime/device_list.h"
 #include "rondo/tools/train/advice.h"
 #include "rondo/tools/train/drawing.h"
@@ -90,16 +88,10 @@ class Reporter {
   void model() {
     const DecoderConfig& config = forecaster_.config();
     plan_.parameters = forecaster_.parameter_count(scenario_);
-    plan_.can_train = !config.sketch;
-    line("model",
-         fmt::format("{}: {} parameters, {} blocks, in {}", scenario_.job.model,
-                     with_commas(plan_.parameters), config.blocks, to_string(scenario_.dtype())));
-    if (config.sketch) {
-      line("",
-           fmt::format("This build cannot train {} models. The figures come from the shapes and "
-                       "FLOPs of their blocks.",
-                       config.sketch->family));
-    }
+    line("model", fmt::format("{}: {} parameters, {} blocks, in {}", scenario_.job.model,
+                              with_commas(plan_.parameters), config.blocks.size(),
+                              to_string(scenario_.dtype())));
+    line("", describe_tuning(config, forecaster_.decoder(scenario_.dtype())));
   }
 
   void machine() {
@@ -197,19 +189,23 @@ class Reporter {
     line("time", fmt::format("predicted: {} for {}", format_hours(*plan_.predicted_hours),
                              count_of(steps, "step")));
     const TrainOptions& run = options_.train;
-    const DType source = ModelFiles(folder_).declared_dtype();
+    const DType source = declared_dtype_of(folder_);
     const bool has_weights = fs::exists(folder_ / "model.safetensors") ||
                              fs::exists(folder_ / "model.safetensors.index.json");
     const bool downloads = !run.from_scratch && !has_weights;
     const std::size_t download = downloads ? plan_.parameters * size_of(source) : 0;
-    const std::size_t saved = plan_.parameters * size_of(run.save_dtype.value_or(source));
+    const std::int64_t tuned =
+        count_elements(forecaster_.decoder(scenario_.dtype()).tuned_parameters());
+    const std::size_t saved =
+        tuned * size_of(run.save_dtype.value_or(has_adapter(run) ? DType::fp32 : source));
     plan_.disk_bytes = download + saved;
-    line("disk", fmt::format("{} for the saved model{}", format_bytes(saved),
+    line("disk", fmt::format("{} for the saved {}{}", format_bytes(saved),
+                             has_adapter(run) ? "adapter" : "model",
                              downloads ? fmt::format(", and {} for the weights that it starts from",
                                                      format_bytes(download))
                                        : ""));
     constexpr std::int64_t kRowOfWeights = 64;  // all of them as one matrix, which is near enough
-    plan_.checkpoint_bytes = checkpoint_bytes({plan_.parameters / kRowOfWeights, kRowOfWeights},
+    plan_.checkpoint_bytes = checkpoint_bytes({tuned / kRowOfWeights, kRowOfWeights},
                                               scenario_.dtype(), scenario_.optimizer, run.update);
     line("", fmt::format("{} for each checkpoint", format_bytes(*plan_.checkpoint_bytes)));
   }
@@ -231,9 +227,9 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
   check_machine(options);
   const std::optional<Plan> given = read_plan_flag(run);
   Stop stop(job.should_stop);
-  const fs::path folder = stop.while_downloading(
-      log, [&](const Log& watched) { return resolve_model(job.model, HubFiles::text, watched); });
-  Forecaster forecaster(read_decoder_config(folder, Sketches::accept));
+  const fs::path folder = fetch_text_files(job.model, stop, log);
+  const Recipe recipe = recipe_of(job, &run);
+  Forecaster forecaster(with_balancing(read_tuned_config(folder, recipe, log), &run));
   const std::int64_t max_length = forecaster.max_length(job);
   RONDO_CHECK(
       !data_of(job).empty() || can_imagine_rows(job.batch_size, max_length),
@@ -242,8 +238,8 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
 
   JobOptions dated = job;
   if (!dated.read.template_time) dated.read.template_time = std::time(nullptr);
-  const TrainingData data =
-      read_training_data(run, {folder, forecaster.config(), dated, log, stop});
+  const TrainingData data = read_training_data(
+      run, {text_folder_of(folder, recipe), forecaster.config(), dated, log, stop});
   std::vector<Workload> workloads = {
       training_on(data.train.size() > 0 ? &data.train : nullptr, run)};
   if (data.eval) workloads.push_back({&*data.eval});

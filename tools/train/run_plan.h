@@ -36,7 +36,7 @@ struct RunPlan {
   bool fits = false;
   /// If it does not: flags with which it would, each set by itself.
   std::vector<std::string> fits_with;
-  /// False for a family that Rondo can only plan for.
+  /// Always: a family that Rondo cannot train is refused.
   bool can_train = true;
 
   Plan plan;

@@ -102,6 +102,22 @@ Json settings_of(const TrainOptions& options, DType dtype, const LrSchedule& sch
   return settings;
 }
 
+void add_tuning_settings(const TrainOptions& options, const AdapterConfig* adapter,
+                         Json& settings) {
+  const JobOptions& job = options.job;
+  if (options.router_aux_loss_coef > 0)
+    settings["router_aux_loss_coef"] = options.router_aux_loss_coef;
+  if (job.quantize != Quantize::none) settings["quantize"] = name_in(kQuantizeNames, job.quantize);
+  if (!job.map_weights.empty()) settings["map_weights"] = job.map_weights.string();
+  if (adapter == nullptr) return;
+  if (!job.adapter.empty()) settings["adapter"] = job.adapter.string();
+  settings["lora_rank"] = adapter->rank();
+  settings["lora_alpha"] = adapter->json().value("lora_alpha", Json());
+  settings["lora_dropout"] = adapter->dropout();
+  if (!options.lora.targets.empty()) settings["lora_targets"] = options.lora.targets;
+  if (!options.lora.train_modules.empty()) settings["train_modules"] = options.lora.train_modules;
+}
+
 void add_reading_settings(const JobOptions& job, Json& settings) {
   const ReadOptions& read = job.read;
   if (job.data_weight != 1) settings["data_weight"] = job.data_weight;

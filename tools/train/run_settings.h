@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rondo/core/json.h"
+#include "rondo/models/adapter_config.h"
 #include "rondo/tools/train/trainer.h"
 
 namespace rondo {
@@ -15,5 +16,8 @@ std::int64_t eval_interval(const TrainOptions& options);
 /// are the flags' names, so that --config can read it. Each kind of model adds its own.
 Json settings_of(const TrainOptions& options, DType dtype, const LrSchedule& schedule);
 void add_reading_settings(const JobOptions& job, Json& settings);
+
+/// `adapter` may be null.
+void add_tuning_settings(const TrainOptions& options, const AdapterConfig* adapter, Json& settings);
 
 }  // namespace rondo

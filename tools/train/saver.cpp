@@ -83,7 +83,7 @@ std::optional<Saver::Reason> Saver::reason_for(std::int64_t step, std::optional<
   if (options_.save_every > 0 && (step % options_.save_every == 0 || is_last)) return Reason::step;
   if (options_.keep_best && eval_loss) {
     collect(/*waits=*/true);
-    const auto best = find_best(options_.out);
+    const auto best = find_best(options_.out, run_.identity.value("eval_data", Json()));
     if (*eval_loss < (best ? best->second : INFINITY)) return Reason::best;
   }
   // Or resuming a run that has ended would take its last steps again.

@@ -1,5 +1,9 @@
 #include "rondo/tools/train/set_flag.h"
 
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+
 #include "rondo/tools/train/flag_values.h"
 
 namespace rondo {
@@ -14,6 +18,21 @@ struct Given : GivenFlag {
   double number() const { return read_number<double>(flag, text); }
   std::size_t size() const { return read_size(flag, text); }
   bool is_on() const { return read_choice(flag, kSwitchNames, text); }
+
+  /// Separated by commas or spaces.
+  std::vector<std::string> list() const {
+    std::string spaced = text;
+    std::ranges::replace(spaced, ',', ' ');
+    std::istringstream stream(spaced);
+    std::vector<std::string> items{std::istream_iterator<std::string>(stream), {}};
+    RONDO_CHECK(!items.empty(), "{} is empty", flag);
+    return items;
+  }
+  std::vector<std::int32_t> ids() const {
+    std::vector<std::int32_t> ids;
+    for (const std::string& item : list()) ids.push_back(read_number<std::int32_t>(flag, item));
+    return ids;
+  }
 
   void add_to(std::map<std::string, std::string>& map) const {
     const std::size_t equals = text.find('=');
@@ -140,9 +159,56 @@ constexpr SharedFlag<TrainOptions> kCheckpointFlags[] = {
      SETS(to.allow_changes = given.is_on())},
 };
 
+constexpr SharedFlag<JobOptions> kBaseFlags[] = {
+    {"adapter", "DIR", "A PEFT LoRA adapter to apply, or to train further",
+     SETS(to.adapter = given.text)},
+    {"quantize", "none|nf4", "Keep a frozen base's projections in four bits [none]",
+     SETS(to.quantize = read_choice(given.flag, kQuantizeNames, given.text))},
+    {"map-weights", "DIR", "Keep frozen weights in temporary files there, not in RAM",
+     SETS(to.map_weights = given.text)},
+};
+
+constexpr SharedFlag<TrainOptions> kTuningFlags[] = {
+    {"lora-rank", "N", "Train a new adapter of this rank, on a frozen base",
+     SETS(to.lora.rank = given.count())},
+    {"lora-alpha", "X", "Its scale is this over the rank [twice the rank]",
+     SETS(to.lora.alpha = given.number())},
+    {"lora-dropout", "X", "On its input [0]", SETS(to.lora.dropout = given.number())},
+    {"lora-targets", "LIST",
+     "Such as q_proj,v_proj, attention, mlp or all [all; attention in a mixture]",
+     SETS(to.lora.targets = given.list())},
+    {"train-modules", "LIST", "Train these whole beside it, such as embed_tokens,lm_head",
+     SETS(to.lora.train_modules = given.list())},
+    {"router-aux-loss-coef", "X", "The weight of a mixture's balancing loss [0]",
+     SETS(to.router_aux_loss_coef = given.number())},
+};
+
+constexpr SharedFlag<GenerateOptions> kGenerationFlags[] = {
+    {"prompt", "TEXT", "A text to continue", SETS(to.prompt = given.text)},
+    {"input-ids", "LIST", "Or its tokens, such as 1,2,3", SETS(to.input_ids = given.ids())},
+    {"chat", "", "Answer a text as a user's message, through the chat template",
+     SETS(to.chat = given.is_on())},
+    {"system", "TEXT", "The same, with this system message", SETS(to.system = given.text)},
+    {"max-new-tokens", "N", "[256]", SETS(to.max_new_tokens = given.count())},
+    {"ignore-eos", "", "Go on past the model's stop tokens", SETS(to.ignore_eos = given.is_on())},
+    {"temperature", "X", "0 is greedy [as generation_config.json says, as for the next three]",
+     SETS(to.temperature = given.number())},
+    {"top-k", "N", "Sample from so many tokens; 0 for all", SETS(to.top_k = given.count())},
+    {"top-p", "X", "Sample from the likeliest that add up to this",
+     SETS(to.top_p = given.number())},
+    {"repetition-penalty", "X", "On tokens that have come up; 1 for none",
+     SETS(to.repetition_penalty = given.number())},
+};
+
 #undef SETS
 
 }  // namespace
+
+std::span<const SharedFlag<JobOptions>> base_flags() { return kBaseFlags; }
+
+std::span<const SharedFlag<TrainOptions>> tuning_flags() { return kTuningFlags; }
+
+std::span<const SharedFlag<GenerateOptions>> generation_flags() { return kGenerationFlags; }
 
 std::span<const SharedFlag<ReadOptions>> reading_flags() { return kReadingFlags; }
 
@@ -159,7 +225,8 @@ WeightedData read_weighted_data(const std::string& flag, const std::string& text
   return {text.substr(0, colon), read_number<double>(flag + "'s weight", text.substr(colon + 1))};
 }
 
-void set_flag(TrainOptions& options, const std::string& name, const std::string& value) {
+void set_flag(TrainOptions& options, const std::string& name, const std::string& value,
+              GenerateOptions* generation) {
   std::string known;
   const auto set_from = [&](const auto& flags, auto& target) {
     for (const auto& flag : flags) {
@@ -171,7 +238,9 @@ void set_flag(TrainOptions& options, const std::string& name, const std::string&
     return false;
   };
   if (set_from(kFlags, options) || set_from(kReadingFlags, options.job.read) ||
-      set_from(kCheckpointFlags, options)) {
+      set_from(kCheckpointFlags, options) || set_from(kBaseFlags, options.job) ||
+      set_from(kTuningFlags, options) ||
+      (generation != nullptr && set_from(kGenerationFlags, *generation))) {
     return;
   }
   fail("there is no option '{}'. The options are: {}.", name, known);

@@ -4,13 +4,15 @@
 #include <string>
 #include <string_view>
 
-#include "rondo/tools/train/trainer.h"
+#include "rondo/tools/train/generator.h"
 
 namespace rondo {
 
 /// Sets what `rondo train --NAME VALUE` would. A switch takes "true" or "false". Throws InputError,
-/// and then changes nothing. --model and --json are not among the names.
-void set_flag(TrainOptions& options, const std::string& name, const std::string& value);
+/// and then changes nothing. --model and --json are not among the names. Given
+/// `generation`, the flags of `generation_flags` are too.
+void set_flag(TrainOptions& options, const std::string& name, const std::string& value,
+              GenerateOptions* generation = nullptr);
 
 /// A flag's name with its dashes, and its value.
 struct GivenFlag {
@@ -30,6 +32,10 @@ struct SharedFlag {
 
 std::span<const SharedFlag<ReadOptions>> reading_flags();
 std::span<const SharedFlag<TrainOptions>> checkpoint_flags();
+/// What is made of the model's weights, in any command.
+std::span<const SharedFlag<JobOptions>> base_flags();
+std::span<const SharedFlag<TrainOptions>> tuning_flags();
+std::span<const SharedFlag<GenerateOptions>> generation_flags();
 
 /// PATH or PATH:WEIGHT. What exists under the whole name has no weight.
 WeightedData read_weighted_data(const std::string& flag, const std::string& text);

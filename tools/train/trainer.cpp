@@ -15,22 +15,12 @@
 namespace rondo {
 namespace {
 
-// Fills in what loading has settled.
-void adopt(const LanguageModel& model, JobOptions& job) {
-  RONDO_CHECK(job.model.empty() && job.map_weights.empty(),
-              "the model is loaded already, so leave --model and --map-weights unset");
-  RONDO_CHECK(job.dtype.value_or(model.dtype()) == model.dtype(),
-              "the model was loaded in {}. For another --dtype, load it again.",
-              to_string(model.dtype()));
-  job.model = model.folder();
-  job.dtype = model.dtype();
-}
-
 void refuse_for_text(bool is_given, const char* flag, const JobOptions& job) {
   RONDO_CHECK(!is_given, "{} is for image models, and {} is none. Leave it out.", flag, job.model);
 }
 
-Json identity_of(Job& job, const Dataset& data) {
+Json identity_of(Job& job, const TrainingData& all) {
+  const Dataset& data = all.train;
   Json config = job.model().files().config();
   for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
   const DataSummary& summary = data.summary();
@@ -40,6 +30,11 @@ Json identity_of(Job& job, const Dataset& data) {
                      {"tokens", summary.tokens},
                      {"label tokens", summary.label_tokens},
                      {"checksum", data.checksum()}}}};
+  if (const AdapterConfig* adapter = job.model().adapter()) {
+    Json& own = identity["model"][kAdapterConfig] = adapter->json();
+    for (const char* key : {"base_model_name_or_path", "lora_dropout"}) own.erase(key);
+  }
+  if (all.eval) identity["eval_data"] = all.eval->checksum();
   if (job.commit()) identity["commit"] = *job.commit();
   return identity;
 }
@@ -59,7 +54,16 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   const TrainingData data = read_training_data(options, job.data_context());
   ModelFiles& files = job.model().files();
   if (const auto text = read_chat_template(options.job.read)) files.set_chat_template(*text);
-  if (const auto id = data.train.end_of_turn_id()) files.add_stop_token(*id);
+  const AdapterConfig* adapter = job.model().adapter();
+  if (const auto id = data.train.end_of_turn_id();
+      id && files.add_stop_token(*id) && adapter != nullptr && !adapter->has_whole(kHeadName)) {
+    say(log.warning,
+        "the chat template ends a turn with token {}, at which this model does not stop, and its "
+        "frozen head may not learn to write it. Add --train-modules embed_tokens,lm_head.",
+        *id);
+  }
+  if (adapter != nullptr && options.from_scratch)
+    say(log.warning, "with --from-scratch the frozen base is random, and is not saved");
 
   std::vector<Workload> workloads = {training_on(&data.train, options)};
   if (data.eval) workloads.push_back({&*data.eval});
@@ -76,7 +80,9 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   describe_optimizer(options, schedule, log);
 
   Run run{trainee_of(job, order), schedule, settings_of(options, job.dtype(), schedule),
-          identity_of(job, data.train)};
+          identity_of(job, data)};
+  run.settings["model"] = given.job.model;  // not the commit that resuming has pinned
+  add_tuning_settings(options, job.model().adapter(), run.settings);
   add_reading_settings(job.options(), run.settings);
   run.settings["max_length"] = job.max_length();
   if (job.split().pieces > 0) {
@@ -88,12 +94,16 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   run.load = [&] {
     job.load_weights(options.seed);
     // A model in memory may have been trained since.
-    return loaded || options.from_scratch
-               ? ""
-               : checksum_of_weights(job.pipeline(), job.model().decoder().parameters());
+    if (loaded || (options.from_scratch && adapter == nullptr)) return std::string();
+    std::vector<Parameter> base;
+    for (const NamedParameter& named : job.model().decoder().base_parameters())
+      base.push_back(named.parameter);
+    return checksum_of_weights(job.pipeline(), base);
   };
   run.save = [&](const std::filesystem::path& to) { job.model().save(to, options.save_dtype); };
-  run.write_model_files = [&](const std::filesystem::path& to) { files.write(to, DType::fp32); };
+  run.write_model_files = [&](const std::filesystem::path& to) {
+    job.model().write_checkpoint_files(to);
+  };
   run.saved_dtypes = [&] { return job.model().saved_dtypes(options.save_dtype); };
   return conduct(std::move(run), folder, options, log);
 }
@@ -113,8 +123,12 @@ EvalResult run_evaluation(const JobOptions& options, const Log& log,
 }  // namespace
 
 TrainResult train(const TrainOptions& options, const Log& log) {
-  if (images::is_image_job(options.job)) return images::train(options, log);
-  return run_training(options, log, nullptr);
+  if (!images::is_image_job(options.job)) return run_training(options, log, nullptr);
+  RONDO_CHECK(!is_given(options.lora) && options.router_aux_loss_coef == 0,
+              "LoRA and --router-aux-loss-coef are for language models, and {} is an image model. "
+              "Leave them out.",
+              options.job.model);
+  return images::train(options, log);
 }
 
 EvalResult evaluate(const JobOptions& options, const Log& log) {
@@ -127,6 +141,12 @@ TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log) 
               "all of the model's parameters are frozen. Load it as trainable.");
   TrainOptions settled = options;
   adopt(*inside_of(model), settled.job);
+  const AdapterConfig* adapter = inside_of(model)->adapter();
+  const std::int64_t rank = adapter != nullptr ? adapter->rank() : 0;
+  RONDO_CHECK(!is_given(options.lora) ||
+                  (rank > 0 && (options.lora.rank == 0 || options.lora.rank == rank)),
+              "the model was loaded without that adapter. Give the LoRA options when loading it.");
+  settled.lora = {.rank = rank};
   return run_training(settled, log, inside_of(model));
 }
 

@@ -59,6 +59,9 @@ struct JobOptions {
   double data_weight = 1;
   std::vector<WeightedData> more_data = {};
   ReadOptions read = {};
+  /// See LoadOptions.
+  std::filesystem::path adapter = {};
+  Quantize quantize = Quantize::none;
 };
 
 struct StepReport {
@@ -79,6 +82,8 @@ struct StepReport {
   std::optional<double> loss_scale = {};
   /// Of an image model. Each counts as a token too.
   std::int64_t images = 0;
+  /// The router's balancing loss, which `loss` has times its coefficient.
+  std::optional<double> aux_loss = {};
 };
 
 struct EvalResult {
@@ -142,6 +147,9 @@ struct TrainOptions {
   bool keep_best = false;
   bool resume = false;
   bool allow_changes = false;
+  LoraOptions lora = {};
+  /// For a mixture of experts: the weight of the router's balancing loss.
+  double router_aux_loss_coef = 0;
 };
 
 struct TrainResult {
@@ -153,7 +161,7 @@ struct TrainResult {
   double loss = 0;
   std::optional<double> initial_eval_loss;
   std::optional<double> eval_loss;
-  /// The folder that transformers or timm loads.
+  /// The folder that transformers or timm loads, or with LoRA, that PEFT does.
   std::filesystem::path model;
   /// The most that any device held.
   std::size_t device_bytes = 0;
@@ -173,7 +181,7 @@ struct TrainResult {
 ///
 /// A stop before the first step throws Cancelled. After that, the step that is under way is
 /// finished and reported, a checkpoint and the weights are saved, and the result is `cancelled`.
-/// The weights go to model.stopped/ unless all steps were taken.
+/// The weights go to model.stopped/, or adapter.stopped/, unless all steps were taken.
 TrainResult train(const TrainOptions& options, const Log& log = {});
 
 /// A stop throws Cancelled.
@@ -181,7 +189,8 @@ EvalResult evaluate(const JobOptions& options, const Log& log = {});
 
 /// The same for a model in memory, which is trained in place, by a new optimizer in each call.
 /// `out` may be empty, and then nothing is written. Loading has settled `model`, `dtype` and
-/// `map_weights`, so leave them unset. `from_scratch` only chooses the default learning rate.
+/// `map_weights`, so leave them unset, and the adapter, `quantize` and `lora` too.
+/// `from_scratch` only chooses the default learning rate.
 TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log = {});
 EvalResult evaluate(const CausalLm& model, const JobOptions& options, const Log& log = {});
 
@@ -197,7 +206,21 @@ struct ExportOptions {
   bool overwrite = false;
 };
 
-/// What `rondo export` does: turns a checkpoint into a model folder. Returns its step.
+/// What `rondo export` does: turns a checkpoint into a model folder, or an adapter's. Returns its
+/// step.
 std::int64_t export_checkpoint(const ExportOptions& options, const Log& log = {});
+
+struct MergeOptions {
+  /// The base: a Hugging Face folder or a hub id.
+  std::string model;
+  std::filesystem::path adapter;
+  std::filesystem::path out;
+  /// By default each tensor keeps its own.
+  std::optional<DType> save_dtype = {};
+  bool overwrite = false;
+};
+
+/// What `rondo merge` does: writes a model folder with the adapter folded in.
+void merge_adapter(const MergeOptions& options, const Log& log = {});
 
 }  // namespace rondo

@@ -24,6 +24,7 @@ from setting import Setting
 from startup import compare_startup
 from tokenizing import compare_tokenizing
 from training import compare_conversations, compare_full_rows
+from tuning import compare_lora, compare_mixture
 
 ROOT = HERE.parents[2]
 # In processors. PyTorch's threads spin as they wait, so load slows it far more than Rondo.
@@ -33,6 +34,8 @@ CASES: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "small": partial(compare_full_rows, shape="Qwen3-40M", rows=4, steps=2),
     "large": partial(compare_full_rows, shape="Qwen3-0.6B", rows=2, steps=1),
     "chat": compare_conversations,
+    "moe": compare_mixture,
+    "lora": compare_lora,
     "resnet": compare_resnet,
     "tokenize": compare_tokenizing,
     "startup": compare_startup,
@@ -74,7 +77,7 @@ def parse_options() -> argparse.Namespace:
 
 def describe(setting: Setting) -> str:
     machine = run_json(setting.rondo("doctor", "--devices", "cpu", "--json"))
-    wanted = {"torch", "transformers", "tokenizers", "deepspeed", "roundpipe"}
+    wanted = {"torch", "transformers", "peft", "tokenizers", "deepspeed", "roundpipe"}
     found = {
         f"{p.name} {p.version}" for p in importlib.metadata.distributions() if p.name in wanted
     }

@@ -20,6 +20,8 @@ IGNORED = -100
 def load_model(options: argparse.Namespace) -> Any:
     """With fp32 weights whatever --dtype, since Rondo's master weights are fp32 too."""
     settings = {"dtype": torch.float32, "attn_implementation": "sdpa"}
+    if options.experts:
+        settings["experts_implementation"] = options.experts
     if any(options.model.glob("*.safetensors")):
         model = AutoModelForCausalLM.from_pretrained(options.model, **settings).to(options.device)
     else:
@@ -28,6 +30,10 @@ def load_model(options: argparse.Namespace) -> Any:
             model = AutoModelForCausalLM.from_config(config, **settings)
     if options.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.adapter:
+        from peft import PeftModel  # only here, as a GPU's machine may lack it
+
+        model = PeftModel.from_pretrained(model, options.adapter, is_trainable=True)
     return model.train()
 
 
@@ -82,6 +88,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--adapter", type=Path, help="a PEFT folder to train further")
+    parser.add_argument("--experts", help="one of transformers' implementations of them")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--padding-free", action="store_true")
     parser.add_argument("--compile", action="store_true", help="each block, with torch.compile")
@@ -96,11 +104,12 @@ def main() -> None:
     rows = load_rows(options, model.config.vocab_size)
     if options.compile:
         lengths_vary = len({len(row["input_ids"]) for row in rows}) > 1
-        for block in model.model.layers:
+        for block in model.get_decoder().layers:
             block.compile(dynamic=lengths_vary)
+    trained = [p for p in model.parameters() if p.requires_grad]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": 0.01},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.lr, fused=True)
     batches = [

@@ -31,9 +31,23 @@ def qwen3(
     }
 
 
+def experts(count: int, per_token: int, width: int) -> Config:
+    return {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": count,
+        "num_experts_per_tok": per_token,
+        "moe_intermediate_size": width,
+        "norm_topk_prob": True,
+    }
+
+
 SHAPES: dict[str, Config] = {
     "tiny": qwen3(64, 2, 2, 128, num_key_value_heads=1, head_dim=64, vocab_size=512),
     "Qwen3-40M": qwen3(512, 10, 8, 1536, num_key_value_heads=4, head_dim=64, vocab_size=16384),
+    "tiny-MoE": qwen3(64, 2, 2, 128, num_key_value_heads=1, vocab_size=512) | experts(4, 2, 32),
+    "Qwen3-MoE-140M": qwen3(512, 10, 8, 1536, num_key_value_heads=4, head_dim=64, vocab_size=16384)
+    | experts(32, 4, 256),
     "Qwen3-0.6B": qwen3(1024, 28, 16, 3072),
     "Qwen3-1.7B": qwen3(2048, 28, 16, 6144),
     "Qwen3-4B": qwen3(2560, 36, 32, 9728),
