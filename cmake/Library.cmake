@@ -10,13 +10,13 @@ endfunction()
 
 # rondo_library(PUBLIC_HEADERS ...): the target rondo_FOLDER, from every source under the current
 # folder. Sources in a cuda/ folder need RONDO_CUDA; bench/, cli/ and examples/ hold programs, and
-# parquet/ a plug-in.
+# mpi/ and parquet/ plug-ins.
 # PUBLIC_HEADERS are the stable interface; all other headers are internal.
 function(rondo_library)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "" PUBLIC_HEADERS)
   get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp *.cu)
-  list(FILTER sources EXCLUDE REGEX "^(bench|cli|examples|parquet)/")
+  list(FILTER sources EXCLUDE REGEX "^(bench|cli|examples|mpi|parquet)/")
   if(NOT RONDO_CUDA)
     list(FILTER sources EXCLUDE REGEX "^cuda/")
   endif()

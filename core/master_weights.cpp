@@ -34,14 +34,22 @@ void read_weights(const Parameter& parameter, std::int64_t first, std::int64_t c
   load_masters(parameter, block.weights(), first, count, to, dtype);
 }
 
+Range owned_part(const Parameter& parameter) {
+  const ParameterState& state = state_of(parameter);
+  return state.block()->owned().moved_by(-state.offset()).within({0, numel(state.shape)});
+}
+
 void store_masters(const Parameter& parameter, const Tensor& weights, std::int64_t first,
                    std::int64_t count, const void* from, DType dtype) {
   ParameterState& state = state_of(parameter);
   ParameterBlock& block = *state.block();
   const std::int64_t offset = state.offset() + first;
   void* to = element_at(address_of(weights), block.dtype(), offset);
-  if (std::atomic_ref(state.has_master).load())
-    convert(from, dtype, address_of<float>(block.master()) + offset, DType::fp32, count);
+  const Range owned = block.owned().moved_by(-offset).within({0, count});
+  if (std::atomic_ref(state.has_master).load()) {
+    convert(element_at(from, dtype, owned.begin), dtype,
+            address_of<float>(block.master()) + offset + owned.begin, DType::fp32, owned.size());
+  }
   if (block.dtype() != DType::bf16) return convert(from, dtype, to, block.dtype(), count);
 
   auto* high = static_cast<std::uint16_t*>(to);
@@ -49,7 +57,8 @@ void store_masters(const Parameter& parameter, const Tensor& weights, std::int64
     std::memcpy(high, from, count * sizeof *high);
     // The low halves start as zero, so evaluation never pays for them, in memory or on the disk.
     if (state.has_values)
-      std::fill_n(address_of<std::int16_t>(block.low_bits()) + offset, count, 0);
+      std::fill_n(address_of<std::int16_t>(block.low_bits()) + offset + owned.begin, owned.size(),
+                  0);
     return;
   }
   const bool keeps_low = state.has_values || state.trainable;
@@ -61,7 +70,7 @@ void store_masters(const Parameter& parameter, const Tensor& weights, std::int64
     for (std::int64_t i = 0; i < size; ++i) {
       const SplitFloat parts = split_float(buffer[i]);
       high[done + i] = parts.high;
-      if (keeps_low) low[done + i] = parts.low;
+      if (keeps_low && done + i >= owned.begin && done + i < owned.end) low[done + i] = parts.low;
     }
   }
 }
@@ -104,9 +113,10 @@ void load_masters(const Parameter& parameter, const Tensor& weights, std::int64_
 void ensure_master(const Parameter& parameter, const Tensor& weights) {
   ParameterState& state = state_of(parameter);
   if (state.block()->dtype() != DType::fp16 || state.has_master) return;
-  const auto* halves = address_of<const std::uint16_t>(weights) + state.offset();
-  float* master = address_of<float>(state.block()->master()) + state.offset();
-  parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+  const Range owned = owned_part(parameter).moved_by(state.offset());
+  const auto* halves = address_of<const std::uint16_t>(weights) + owned.begin;
+  float* master = address_of<float>(state.block()->master()) + owned.begin;
+  parallel_for(owned.size(), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
     convert(halves + begin, DType::fp16, master + begin, DType::fp32, end - begin);
   });
   state.has_master = true;

@@ -21,6 +21,11 @@ void write_weights(const Parameter& parameter, std::int64_t first, std::int64_t 
 void read_weights(const Parameter& parameter, std::int64_t first, std::int64_t count, void* to,
                   DType dtype);
 
+using WeightReader = std::function<decltype(read_weights)>;
+
+/// Those of its elements that have masters on this host; see ParameterBlock::owned.
+Range owned_part(const Parameter& parameter);
+
 // For updates, which say which array holds the block's `weights`. These never wait.
 
 void load_masters(const Parameter& parameter, const Tensor& weights, std::int64_t first,

@@ -9,6 +9,7 @@
 
 #include "rondo/core/module.h"
 #include "rondo/core/packed_weights.h"
+#include "rondo/core/range.h"
 #include "rondo/core/signals.h"
 
 namespace rondo {
@@ -32,6 +33,10 @@ class ParameterBlock {
 
   DType dtype() const { return dtype_; }
   std::int64_t elements() const { return elements_; }
+  /// The elements that this host updates. It has masters and optimizer state for no others. Set it
+  /// before any array is used.
+  Range owned() const { return owned_; }
+  void own(Range range) { owned_ = range; }
 
   /// The newest weights, once `wait_for_update` has returned.
   Tensor weights();
@@ -127,6 +132,7 @@ class ParameterBlock {
   std::filesystem::path folder_;
   DType dtype_;
   std::int64_t elements_;
+  Range owned_{0, elements_};
   std::shared_ptr<std::mutex> booking_mutex_;
   mutable std::mutex mutex_;
   Booked weights_;

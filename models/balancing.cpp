@@ -30,21 +30,26 @@ MicroBatches ask_for_counts(const MicroBatches& inputs, const DecoderConfig& con
   return with_entry(inputs, kExpertCounts, Tensor::zeros({2, config.experts.count}, DType::fp32));
 }
 
-Balanced balance(const MicroBatches& inputs, const MicroBatches& counts,
+std::vector<double> total_counts(const MicroBatches& inputs, const MicroBatches& counts,
+                                 const DecoderConfig& config) {
+  std::vector<double> totals(2 * config.experts.count + 1);
+  for (const Value& own : counts) {
+    for (std::size_t i = 0; i + 1 < totals.size(); ++i)
+      totals[i] += own.tensor().elements<float>()[i];
+  }
+  for (const Value& input : inputs)
+    totals.back() += static_cast<double>(input["ids"].tensor().numel());
+  return totals;
+}
+
+Balanced balance(const MicroBatches& inputs, std::span<const double> totals,
                  const DecoderConfig& config) {
   const std::int64_t experts = config.experts.count;
-  std::vector<double> totals(2 * experts);
-  for (const Value& own : counts) {
-    for (std::size_t i = 0; i < totals.size(); ++i) totals[i] += own.tensor().elements<float>()[i];
-  }
-  double places = 0;
-  for (const Value& input : inputs)
-    places += static_cast<double>(input["ids"].tensor().numel() * config.blocks_with_experts());
-
   // What each unit of probability for an expert costs.
   std::vector<float> costs(experts);
   double loss = 0;
-  for (std::int64_t expert = 0; expert < experts; ++expert) {
+  for (std::int64_t expert = 0; expert < experts && !totals.empty(); ++expert) {
+    const double places = totals.back() * static_cast<double>(config.blocks_with_experts());
     const double cost = static_cast<double>(experts) * totals[expert] / (places * places);
     costs[expert] = static_cast<float>(config.tuning.balancing_coefficient * cost);
     loss += cost * totals[experts + expert];

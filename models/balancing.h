@@ -27,8 +27,13 @@ struct Balanced {
   double loss = 0;
 };
 
-/// With no `counts`, the inputs have only the right shapes, for planning.
-Balanced balance(const MicroBatches& inputs, const MicroBatches& counts,
+/// Over the micro-batches: each expert's count, then its probability, and last the tokens. Those of
+/// several hosts add up.
+std::vector<double> total_counts(const MicroBatches& inputs, const MicroBatches& counts,
+                                 const DecoderConfig& config);
+
+/// With no `totals`, no expert costs anything.
+Balanced balance(const MicroBatches& inputs, std::span<const double> totals,
                  const DecoderConfig& config);
 
 }  // namespace rondo

@@ -63,11 +63,12 @@ std::vector<DType> LanguageModel::saved_dtypes(std::optional<DType> dtype) const
   return dtype ? std::vector(source_dtypes_.size(), *dtype) : source_dtypes_;
 }
 
-void LanguageModel::save(const std::filesystem::path& folder, std::optional<DType> dtype) const {
+void LanguageModel::save(const std::filesystem::path& folder, std::optional<DType> dtype,
+                         const WeightReader& read) const {
   RONDO_CHECK(!dtype || is_compute_dtype(*dtype), "a model is saved in fp32, bf16 or fp16, not {}",
               to_string(*dtype));
   const std::vector<DType> dtypes = saved_dtypes(dtype);
-  std::vector<TensorSource> sources = sources_of(decoder_.tuned_parameters(), dtypes);
+  std::vector<TensorSource> sources = sources_of(decoder_.tuned_parameters(), dtypes, read);
   if (adapter() != nullptr) {
     write_adapter(folder, *adapter(), std::move(sources));
     files_.write_text_files(folder);

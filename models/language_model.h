@@ -49,7 +49,8 @@ class LanguageModel {
   /// fp32.
   std::vector<DType> saved_dtypes(std::optional<DType> dtype) const;
   /// Writes the adapter if there is one, and else the model.
-  void save(const std::filesystem::path& folder, std::optional<DType> dtype) const;
+  void save(const std::filesystem::path& folder, std::optional<DType> dtype,
+            const WeightReader& read = read_weights) const;
   /// All that a checkpoint has beside its tensors, which are in fp32.
   void write_checkpoint_files(const std::filesystem::path& folder) const;
 

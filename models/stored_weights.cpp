@@ -206,14 +206,14 @@ void load_tensor(const SafetensorsReader& reader, const StoredTensor& tensor,
 }
 
 std::vector<TensorSource> sources_of(const std::vector<NamedParameter>& parameters,
-                                     const std::vector<DType>& dtypes) {
+                                     const std::vector<DType>& dtypes, const WeightReader& read) {
   std::vector<TensorSource> sources;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i].parameter;
     sources.push_back(
         {parameters[i].name, dtypes[i], parameter.shape(),
-         [parameter, dtype = dtypes[i]](std::int64_t first, std::int64_t count, void* out) {
-           read_weights(parameter, first, count, out, dtype);
+         [parameter, read, dtype = dtypes[i]](std::int64_t first, std::int64_t count, void* out) {
+           read(parameter, first, count, out, dtype);
          }});
   }
   return sources;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "rondo/core/log.h"
+#include "rondo/core/master_weights.h"
 #include "rondo/core/parameter.h"
 #include "rondo/core/safetensors.h"
 #include "rondo/models/decoder_config.h"
@@ -74,6 +75,7 @@ constexpr std::uint64_t kShardBytes = 5'000'000'000;
 
 /// The parameters' master weights, each in its own dtype.
 std::vector<TensorSource> sources_of(const std::vector<NamedParameter>& parameters,
-                                     const std::vector<DType>& dtypes);
+                                     const std::vector<DType>& dtypes,
+                                     const WeightReader& read = read_weights);
 
 }  // namespace rondo

@@ -56,6 +56,26 @@ std::vector<StateSpec> specs_with_step(const AnyOptions& options, const Paramete
   return specs;
 }
 
+bool is_scalar(const StateSpec& spec) { return spec.shape.empty() && !spec.is_moment; }
+
+// The part of it that goes with the weights that this host updates.
+Range owned_state(const StateSpec& spec, const Parameter& parameter) {
+  const Range owned = owned_part(parameter);
+  if (is_scalar(spec) || owned.size() == numel(parameter.shape())) return {0, numel(spec.shape)};
+  if (owned.size() == 0) return {};
+  const bool has_offsets = spec.dtype == DType::int16;
+  return has_offsets ? Range{owned.begin / kBatch, ceil_div(owned.end, kBatch)} : owned;
+}
+
+std::vector<StateSpec> owned_specs(const AnyOptions& options, const Parameter& parameter) {
+  std::vector<StateSpec> specs = specs_with_step(options, parameter);
+  for (StateSpec& spec : specs) {
+    const std::int64_t size = owned_state(spec, parameter).size();
+    if (size != numel(spec.shape)) spec.shape = {size};
+  }
+  return specs;
+}
+
 std::size_t padded_bytes(const StateSpec& spec) {
   const std::int64_t elements = round_up(numel(spec.shape), spec.is_moment ? kBatch : 1);
   return round_up(elements * static_cast<std::int64_t>(size_of(spec.dtype)), kLineBytes);
@@ -84,7 +104,12 @@ class OptimizerEngine::PendingUpdate final : public Update {
     for (std::size_t i = 0; i < trainable_.size(); ++i) {
       if (!trainable_[i]) continue;
       const Entry& entry = optimizer_->entries_[i];
-      bytes += state_bytes(optimizer_->groups_[entry.group].options, entry.parameter.shape());
+      const AnyOptions& options = optimizer_->groups_[entry.group].options;
+      if (owned_part(entry.parameter).size() == numel(entry.parameter.shape())) {
+        bytes += state_bytes(options, entry.parameter.shape());
+      } else {
+        bytes += state_bytes(options, {owned_part(entry.parameter).size()});
+      }
       weights += numel(entry.parameter.shape());
     }
     if (weights == 0) return std::nullopt;
@@ -165,8 +190,10 @@ std::vector<NamedState> OptimizerEngine::stored_state(const Parameter& parameter
   Entry& entry = entry_of(parameter);
   allocate_state({&entry});
   std::vector<NamedState> state;
-  for (StateSpec& spec : specs_with_step(groups_[entry.group].options, parameter))
-    state.push_back({std::move(spec.name), entry.state[state.size()]});
+  for (const StateSpec& spec : specs_with_step(groups_[entry.group].options, parameter)) {
+    state.push_back({spec.name, entry.state[state.size()], spec.shape,
+                     owned_state(spec, parameter).begin, is_scalar(spec)});
+  }
   return state;
 }
 
@@ -202,7 +229,7 @@ void OptimizerEngine::allocate_state(const std::vector<Entry*>& entries) const {
   std::size_t bytes = 0;
   for (Entry* entry : entries) {
     if (!entry->state.empty()) continue;
-    newcomers.emplace_back(entry, specs_with_step(groups_[entry->group].options, entry->parameter));
+    newcomers.emplace_back(entry, owned_specs(groups_[entry->group].options, entry->parameter));
     for (const StateSpec& spec : newcomers.back().second) bytes += padded_bytes(spec);
   }
   if (newcomers.empty()) return;
@@ -231,7 +258,7 @@ Slice OptimizerEngine::with_moments(Slice slice, const Entry& entry) const {
                                is_int8 ? address_of<std::int16_t>(entry.state[i + 1]) : nullptr};
   }
   slice.rounding = kRoundingKey.child(&entry - entries_.data()).child(steps_in(entry.state));
-  slice.first_batch = 0;
+  slice.first_batch = owned_part(entry.parameter).begin / kBatch;
   return slice;
 }
 
@@ -249,8 +276,8 @@ void OptimizerEngine::apply(const BlockUpdate& update, const std::vector<Entry*>
   const Slice whole = slice_of(update);
   std::vector<Job> jobs;
   for (const Entry* entry : entries) {
-    const ParameterState& state = state_of(entry->parameter);
-    const Slice slice = with_moments(part_of(whole, state.offset(), numel(state.shape)), *entry);
+    const Range owned = owned_part(entry->parameter).moved_by(state_of(entry->parameter).offset());
+    const Slice slice = with_moments(part_of(whole, owned.begin, owned.size()), *entry);
     if (slice.count == 0) continue;
     const Group& group = groups_[entry->group];
     const std::int64_t begin = jobs.empty() ? 0 : round_up(jobs.back().end, kBatch);

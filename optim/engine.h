@@ -21,6 +21,11 @@ struct AnyGroup {
 struct NamedState {
   std::string name;
   Tensor tensor;
+  /// With several hosts, the tensor may be only the elements from `first` on of so large a one.
+  Shape whole_shape = {};
+  std::int64_t first = 0;
+  /// Every host needs all of it.
+  bool is_scalar = false;
 };
 
 /// Keeps the parameters' state, and spreads each update over the threads. Create with make_shared.

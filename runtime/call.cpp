@@ -102,6 +102,9 @@ void Call::settle(double loss, const std::exception_ptr& error) {
     fail(error);
     end_relays(false);
   }
+  for (const auto& [block, booking] : bookings) {
+    if (booking.landing) booking.landing->announce({});
+  }
   done_promise_.set_value();
   error ? loss_.set_exception(order_->mailbox.error()) : loss_.set_value(loss);
   for (const std::shared_ptr<Outlet>* result : {&results_.outputs, &results_.input_gradient}) {

@@ -26,6 +26,21 @@ struct GradientShare {
   SparseGradient sparse;
 };
 
+/// Tells, as early as can be, of the event after which a call no longer writes a gradient.
+class Landing {
+ public:
+  /// Only the first counts.
+  void announce(const Event& event) {
+    std::call_once(once_, [&] { promise_.set_value(event); });
+  }
+  const std::shared_future<Event>& event() const { return event_; }
+
+ private:
+  std::once_flag once_;
+  std::promise<Event> promise_;
+  std::shared_future<Event> event_ = promise_.get_future();
+};
+
 /// The arrays of one block that a call uses.
 struct BlockBooking {
   ParameterBlock::WeightsBooking weights;
@@ -33,6 +48,8 @@ struct BlockBooking {
   ParameterBlock::GradientBooking gradient;
   /// Of the unscaled gradient. Each call that adds to it sets this as it ends.
   std::shared_ptr<double> sum_of_squares;
+  /// Null unless the gradient goes on to other hosts.
+  std::shared_ptr<Landing> landing;
 };
 
 /// The stages of a schedule that a call runs. A joined forward call has a backward call later.

@@ -43,13 +43,19 @@ ListedLayer listed(std::shared_ptr<const Layer> layer, std::shared_ptr<const Los
 
 void mark_shared(LayerList& list) {
   std::unordered_map<const void*, int> users;
+  std::unordered_set<const void*> on_host;
   for (int index = 0; index < list.size(); ++index) {
-    for (const BlockUse& use : list[index].blocks)
+    for (const BlockUse& use : list[index].blocks) {
       users[use.block.get()] += index >= list.host_layers ? 1 : 0;
+      if (index < list.host_layers) on_host.insert(use.block.get());
+    }
     for (const BufferUse& use : list[index].buffers) ++users[&state_of(use.buffer)];
   }
   for (ListedLayer& layer : list.layers) {
-    for (BlockUse& use : layer.blocks) use.is_shared = users[use.block.get()] > 1;
+    for (BlockUse& use : layer.blocks) {
+      use.is_shared = users[use.block.get()] > 1;
+      use.is_only_use = !use.is_shared && !on_host.contains(use.block.get());
+    }
     for (BufferUse& use : layer.buffers) use.is_shared = users[&state_of(use.buffer)] > 1;
   }
 }

@@ -17,6 +17,8 @@ struct BlockUse {
   bool writes_gradient = false;
   /// Another layer that runs on a device uses the block too.
   bool is_shared = false;
+  /// No other layer does, not even one on the host.
+  bool is_only_use = false;
   /// As they were when the call was made.
   std::vector<Parameter> frozen;
   std::vector<Parameter> trainable;

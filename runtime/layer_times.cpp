@@ -159,6 +159,9 @@ void MeasuredTimes::add(CallKind kind, std::span<const Timing> timings) {
       case Activity::update:
         updates[timing.layer] += seconds;
         break;
+      case Activity::gradients_across:
+      case Activity::weights_across:
+        break;
     }
   }
 

@@ -12,16 +12,16 @@ void add_once(std::vector<T>& items, const T& item) {
 
 }  // namespace
 
-void PendingGradients::book(Call& call) {
+void PendingGradients::book(Call& call, bool announces_landings) {
   try {
-    book_each_block(call);
+    book_each_block(call, announces_landings);
   } catch (...) {  // no step may find only some of the call's gradients
     drop();
     throw;
   }
 }
 
-void PendingGradients::book_each_block(Call& call) {
+void PendingGradients::book_each_block(Call& call, bool announces_landings) {
   const LayerList& layers = call.layers();
   for (int layer = 0; layer < layers.size(); ++layer) {
     for (const BlockUse& use : layers[layer].blocks) {
@@ -44,6 +44,7 @@ void PendingGradients::book_each_block(Call& call) {
       gathered->scaler = call.terms().scaler;
       BlockBooking& booking = call.bookings.at(use.block.get());
       booking.sum_of_squares = gathered->sum_of_squares;
+      if (announces_landings) booking.landing = gathered->landing = std::make_shared<Landing>();
       booking.gradient = use.block->book_gradient(
           {continues, ends_in_fp32 || has_rounds, ends_in_fp32, call.scale()}, call.done());
     }

@@ -20,8 +20,9 @@ struct GatheredGradient {
   std::vector<Future<double>> calls;
   /// Theirs, which know of an error before the calls have ended.
   std::vector<std::shared_ptr<const Order>> orders;
-  /// That of the last call.
+  /// Those of the last call.
   std::optional<LossScaler> scaler;
+  std::shared_ptr<Landing> landing;
 };
 
 using GatheredGradients = std::vector<std::shared_ptr<GatheredGradient>>;
@@ -30,7 +31,7 @@ using GatheredGradients = std::vector<std::shared_ptr<GatheredGradient>>;
 class PendingGradients {
  public:
   /// Books the gradients that the call makes, to be added to those that are pending.
-  void book(Call& call);
+  void book(Call& call, bool announces_landings);
   /// A joined forward call has no gradients yet, but is part of the step too.
   void watch(const Call& call) { joined_.push_back(call.shared_order()); }
   /// In the order of their first use.
@@ -43,7 +44,7 @@ class PendingGradients {
   void drop_if(bool (*test)(const std::exception_ptr&));
 
  private:
-  void book_each_block(Call& call);
+  void book_each_block(Call& call, bool announces_landings);
 
   std::vector<std::shared_ptr<const Order>> joined_;
   GatheredGradients gradients_;

@@ -426,9 +426,9 @@ PlanRequest request_for(const LayerList& layers, std::vector<LayerCost> costs, i
       if (!is_first) continue;
       cost.updated_parameters += elements;
       // The gradient, what makes the weights fp32 masters, and async's third array.
-      const std::size_t master = dtype == DType::bf16   ? bytes
-                                 : dtype == DType::fp16 ? fp32_bytes
-                                                        : 0;
+      const std::size_t master = use.block->owned().size() * (dtype == DType::bf16   ? 2
+                                                              : dtype == DType::fp16 ? 4
+                                                                                     : 0);
       request.state_bytes += bytes + master + (settings.update == UpdateMode::async ? bytes : 0);
       request.widening_bytes += fp32_bytes - bytes;
     }

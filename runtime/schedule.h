@@ -78,6 +78,9 @@ struct Machine {
   double pass_seconds = 50e-6;
   /// What fp16 accumulation multiplies `flop_rate` by, where it applies. 1 if it is off.
   double fp16_speedup = 1;
+  /// So many like it share the update, each with a link of that rate each way.
+  int hosts = 1;
+  double network_rate = 10e9;
 };
 
 enum class CallKind {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/runtime/hosts/exchange.h"
 #include "rondo/runtime/profile.h"
 #include "rondo/runtime/update_task.h"
 
@@ -72,6 +73,11 @@ Scheduler::Scheduler(std::shared_ptr<Workers> workers, Layers layers, PipelineOp
 Scheduler::~Scheduler() {
   for (InFlight& work : in_flight_) work.ended.wait();
   catch_up();
+}
+
+void Scheduler::join_hosts(Exchange& exchange) {
+  exchange_ = &exchange;
+  random_key_ = random_key_.child("host").child(exchange.cluster().rank());
 }
 
 void Scheduler::catch_up() {
@@ -233,7 +239,7 @@ void Scheduler::book(Call& call, const Suspended* suspended) {
   }
   if (is_trained) {
     pending_.drop_if(was_reported);
-    call.makes_gradients() ? pending_.book(call) : pending_.watch(call);
+    call.makes_gradients() ? pending_.book(call, exchange_ != nullptr) : pending_.watch(call);
   }
   for (int index = 0; suspended == nullptr && index < layers.size(); ++index) {
     auto& relays = call.relays.emplace_back();
@@ -305,13 +311,14 @@ Future<StepResult> Scheduler::step(const MakeUpdate& make_update, const StepOpti
   if (const std::optional<double> bytes = update->state_bytes_per_weight()) {
     for (Scheduler* member : members) member->expect_optimizer(*bytes);
   }
-  const auto task = std::make_shared<UpdateTask>(update, options.clip_norm);
+  const auto task = std::make_shared<UpdateTask>(update, options.clip_norm, exchange_);
 
   const Workers::Lock lock = workers_->lock(blocks);
   for (Scheduler* member : members) member->catch_up();  // also what has no gradient this time
   std::vector<std::function<void()>> reports;
   reports.reserve(members.size());
   for (Scheduler* member : members) reports.push_back(member->join_update(task));
+  if (exchange_ != nullptr) exchange_->post([task] { task->exchange(); });
   workers_->post_update(lock, [task, reports] {
     task->run();
     for (const auto& report : reports) report();

@@ -13,6 +13,7 @@
 
 namespace rondo {
 
+class Exchange;
 class Update;
 class UpdateTask;
 
@@ -87,6 +88,10 @@ class Scheduler {
   /// See Planner::expect_optimizer. Each step calls it.
   void expect_optimizer(double bytes_per_weight);
 
+  /// Before any call: each step updates with the sum of all hosts' gradients. All must then ask for
+  /// the same steps. The exchange must outlive this.
+  void join_hosts(Exchange& exchange);
+
   Started start(const CallRequest& request);
   Call::Results resume(const Suspended& suspended, const Source& output_gradient,
                        GradientTerms terms);
@@ -131,6 +136,7 @@ class Scheduler {
   Layers layers_;
   PipelineOptions options_;
   std::shared_ptr<Planner::Client> planner_client_;
+  Exchange* exchange_ = nullptr;
   Plan last_plan_;
   bool saves_attention_ = true;
   bool weighs_host_ = true;

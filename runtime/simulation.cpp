@@ -223,12 +223,23 @@ class Simulation {
   void update(int call) {
     CallModel& model = models_[call];
     if (model.request->first_trained == model.request->size()) return;
-    const double begin = update_free_ = std::max(update_free_, finished_);
+    const auto send_across = [&](std::size_t layer, double ready) {
+      if (machine_.hosts == 1) return ready;
+      const double bytes = real(model.request->layers[layer].trained_bytes);
+      return network_free_ = std::max(network_free_, ready) +
+                             (bytes - bytes / machine_.hosts) / machine_.network_rate;
+    };
+    for (std::size_t layer = model.layers.size(); layer-- > 0;) {
+      const bool is_on_host = static_cast<int>(layer) < model.request->host_layers;
+      send_across(layer, is_on_host ? finished_ : model.layers[layer].sums_landed);
+    }
+    const double begin = update_free_ = std::max({update_free_, finished_, network_free_});
     for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
       LayerModel& state = model.layers[layer];
-      update_free_ += model.seconds[layer].update;
+      update_free_ += model.seconds[layer].update / machine_.hosts;
       state.updated_before = state.updated;
-      if (model.request->layers[layer].trained_bytes > 0) state.updated = update_free_;
+      if (model.request->layers[layer].trained_bytes > 0)
+        state.updated = send_across(layer, update_free_);
     }
     result_.update_seconds += update_free_ - begin;
     if (draws_) result_.updates.push_back({step_, call, begin, update_free_});
@@ -455,7 +466,7 @@ class Simulation {
     double bytes = step.uploaded_bytes + step.downloaded_bytes;
     for (const CallModel& model : models_) {
       for (const LayerCost& layer : model.request->layers)
-        bytes += kUpdateBytesPerParameter * real(layer.updated_parameters);
+        bytes += kUpdateBytesPerParameter * real(layer.updated_parameters) / machine_.hosts;
     }
     const bool is_measured = !models_.front().request->corrections.empty();
     const double stretch =
@@ -481,6 +492,7 @@ class Simulation {
   // Of the host's forward and backward stages.
   std::array<double, 2> host_free_ = {};
   double update_free_ = 0;
+  double network_free_ = 0;
   double caller_ = 0;
   // When the last call ended. Calls end in order.
   double finished_ = 0;

@@ -8,6 +8,7 @@
 #include "rondo/core/json.h"
 #include "rondo/optim/engine.h"
 #include "rondo/runtime/pipeline.h"
+#include "rondo/runtime/snapshot_files.h"
 
 // All that a pipeline's next step depends on, to and from a folder. docs/runs.md has the format.
 
@@ -18,6 +19,8 @@ struct TrainingState {
   std::vector<NamedParameter> parameters;
   std::vector<NamedBuffer> buffers;
   OptimizerEngine& optimizer;
+  /// Set if there are several. Each then writes files of its own, with the parts that it updates.
+  std::optional<int> host = {};
 };
 
 /// The state as of the last step that was asked for. No weight is copied: later calls run on, and
@@ -32,6 +35,7 @@ class Snapshot {
   ~Snapshot() { release(); }
 
   /// For any other thread, once. Returns what `restore` needs, when the files are on the disk.
+  /// Of several hosts', that is any one with the `checksums` of all.
   Json write(const std::filesystem::path& folder);
 
  private:
@@ -55,23 +59,10 @@ class Snapshot {
   std::once_flag release_once_;
 };
 
-/// A snapshot's files are unreadable, or are not as they were written.
-class DamagedSnapshot : public InputError {
- public:
-  using InputError::InputError;
-};
-
 /// Gives an idle pipeline the state in `folder`, for which `write` returned `record`. If it throws,
 /// some of the state may have changed, and another `restore` can still replace it all. An
 /// InputError that is no DamagedSnapshot means that the state is another model's or optimizer's.
 void restore(const TrainingState& state, const std::filesystem::path& folder, const Json& record);
-
-/// The master weights in fp32 and the buffers, under their own names.
-constexpr const char* kSnapshotWeights = "model.safetensors";
-constexpr const char* kSnapshotOptimizer = "optimizer.safetensors";
-
-/// Throws DamagedSnapshot unless one of those two files is as it was written.
-void verify_snapshot(const std::filesystem::path& file, const Json& record);
 
 /// Of all the weights as they are stored, to tell one model from another.
 std::string checksum_of_weights(Pipeline& pipeline, const std::vector<Parameter>& parameters);

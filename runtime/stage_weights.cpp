@@ -217,6 +217,8 @@ void StageWeights::send_gradients(int layer) {
     if (share.sum_of_squares.defined())
       download(layer, share.sum_of_squares, resident.sum_of_squares);
     download(layer, to, from);
+    if (resident.booking->landing && resident.use->is_only_use && visit_.is_last_round())
+      resident.booking->landing->announce(lanes_.down.record(Waiter::host));
   }
   if (has_sent && !visit_.is_last_round())
     call_.put({Cargo::sums, layer, visit_.round}, {{}, lanes_.down.record(Waiter::stream)});

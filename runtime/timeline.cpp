@@ -54,6 +54,10 @@ ActivityTraits traits_of(Activity activity) {
       return {"gradients down", 4};
     case Activity::combine:
       return {"combine", 5};
+    case Activity::gradients_across:
+      return {"gradients across", 5};
+    case Activity::weights_across:
+      return {"weights across", 5};
     case Activity::update:
       break;
   }

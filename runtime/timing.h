@@ -19,6 +19,9 @@ enum class Activity {
   /// Adding gradients together on the host.
   combine,
   update,
+  /// Between hosts.
+  gradients_across,
+  weights_across,
 };
 
 /// "forward", "weights up".

@@ -11,12 +11,15 @@
 
 namespace rondo {
 
+class Exchange;
+
 /// One step. The caller's thread books it, and the update thread runs it. Each block's weights are
 /// released to later calls as soon as they are written, or known to stay as they are.
 class UpdateTask {
  public:
-  UpdateTask(std::shared_ptr<Update> update, double clip_norm)
-      : update_(std::move(update)), clip_norm_(clip_norm) {}
+  /// `exchange` is null on one host.
+  UpdateTask(std::shared_ptr<Update> update, double clip_norm, Exchange* exchange)
+      : update_(std::move(update)), clip_norm_(clip_norm), exchange_(exchange) {}
 
   /// Adds one pipeline's gradients. See ParameterBlock::book_update for `lags`. Returns the
   /// timeline of their update, which lives as long as the task.
@@ -25,6 +28,9 @@ class UpdateTask {
   const Future<StepResult>& result() const { return result_; }
 
   void run() noexcept;
+  /// For the exchange's thread, beside `run`: sums the gradients before it, and gathers each
+  /// block's weights behind it.
+  void exchange() noexcept;
 
  private:
   struct Block {
@@ -32,6 +38,9 @@ class UpdateTask {
     Timeline* timeline;
     std::promise<void> done;
     ParameterBlock::UpdateBooking booking;
+    /// This host's part has been written. The other hosts' parts follow before `done`.
+    std::promise<void> updated;
+    Signal is_updated = updated.get_future();
   };
   struct Scaler {
     LossScaler scaler;
@@ -39,7 +48,10 @@ class UpdateTask {
     StepVerdict judge;
   };
 
+  double own_loss() const;
+  StepResult judge(double sum_of_squares, double loss) const;
   StepResult weigh_gradients() const;
+  StepResult weigh_with_other_hosts();
   void tell_scalers(std::optional<bool> overflowed);
   /// Waits until the block may be written.
   static BlockUpdate open(const Block& block, double clip);
@@ -47,6 +59,11 @@ class UpdateTask {
 
   std::shared_ptr<Update> update_;
   double clip_norm_;
+  Exchange* exchange_;
+  std::promise<StepResult> weighed_;
+  std::promise<void> exchanged_;
+  std::future<StepResult> verdict_ = weighed_.get_future();
+  std::future<void> is_exchanged_ = exchanged_.get_future();
   std::deque<Timeline> timelines_;
   std::vector<Block> blocks_;
   std::vector<Scaler> scalers_;

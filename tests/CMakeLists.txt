@@ -33,6 +33,9 @@ set_source_files_properties(tools/images_test.cpp tools/runs_test.cpp PROPERTIES
 set_source_files_properties(tools/formats_test.cpp PROPERTIES COMPILE_DEFINITIONS
   RONDO_ARROW=$<BOOL:${RONDO_ARROW}>)
 
+set_source_files_properties(tools/hosts_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  RONDO_MPI=$<BOOL:${RONDO_MPI}>)
+
 set(ptxas "")
 if(RONDO_CUDA AND CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)
   set(ptxas ${CUDAToolkit_BIN_DIR}/ptxas)

@@ -1,9 +1,10 @@
-rondo_library(PUBLIC_HEADERS train/c_api.h train/generator.h train/read_options.h train/rows.h
-                             train/run_plan.h train/train_on.h train/trainer.h)
+rondo_library(PUBLIC_HEADERS train/c_api.h train/generator.h train/hosts_options.h
+                             train/read_options.h train/rows.h train/run_plan.h train/train_on.h
+                             train/trainer.h)
 target_link_libraries(rondo_tools PUBLIC rondo_models rondo_runtime
-                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
+                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
 target_compile_features(rondo_tools INTERFACE cxx_std_20)
-set_source_files_properties(train/c_api.cpp PROPERTIES
+set_source_files_properties(train/c_api.cpp train/hosts.cpp PROPERTIES
                             COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(images/codecs.cpp PROPERTIES
                             COMPILE_DEFINITIONS RONDO_IMAGES=$<BOOL:${RONDO_IMAGES}>)
@@ -11,10 +12,6 @@ if(RONDO_IMAGES)
   target_link_libraries(rondo_tools PRIVATE JPEG::JPEG PNG::PNG)
 endif()
 
-include(GNUInstallDirs)
-file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_source_files_properties(data/parquet_reader.cpp PROPERTIES
-                            COMPILE_DEFINITIONS RONDO_LIBRARIES_FROM_PROGRAMS="${libraries}")
 if(RONDO_ARROW)
   add_library(rondo_parquet MODULE parquet/plugin.cpp)
   rondo_expose(rondo_parquet)

@@ -47,7 +47,7 @@ has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == *"GPU "* ]]; }
 
 # configure FOLDER [OPTION...]: runs CMake, which is heard from only if it fails.
 configure() {
-  local folder=$1 options output
+  local folder=$1 options output switch
   shift
   find_cuda
   [[ $cuda == ON ]] || say "building for the CPU only: $no_cuda_reason"
@@ -60,9 +60,12 @@ configure() {
     [[ ! -d $arrow ]] || options+=(-DRONDO_ARROW_ROOT="$arrow")
   fi
   [[ -z ${RONDO_WERROR:-} ]] || options+=(-DRONDO_WERROR="$RONDO_WERROR")
-  # The scripts share a build folder, so none may inherit another's architectures or cuDNN switch.
-  options+=(-UCMAKE_CUDA_ARCHITECTURES -URONDO_CUDNN)
-  [[ -z ${RONDO_CUDNN:-} ]] || options+=(-DRONDO_CUDNN="$RONDO_CUDNN")
+  # The scripts share a build folder, so none may inherit another's architectures or switches.
+  options+=(-UCMAKE_CUDA_ARCHITECTURES)
+  for switch in RONDO_CUDNN RONDO_NCCL RONDO_MPI; do
+    options+=("-U$switch")
+    [[ -z ${!switch:-} ]] || options+=("-D$switch=${!switch}")
+  done
   [[ -z ${CUDAARCHS:-} ]] || options+=(-DCMAKE_CUDA_ARCHITECTURES="$CUDAARCHS")
   output=$(cmake -S "$root" -B "$folder" -G Ninja --no-warn-unused-cli "${options[@]}" "$@" 2>&1) ||
     die "CMake failed:"$'\n'"$output"

@@ -165,7 +165,7 @@ def main() -> int:
     sources: list[Path] = options.sources
     if options.without_cuda:
         sources = [source for source in sources if "cuda" not in source.parts]
-    sources = [s for s in sources if "parquet" not in s.parts or s.resolve() in commands]
+    sources = [s for s in sources if not {"mpi", "parquet"} & set(s.parts) or s.resolve() in commands]
     if skipped := len(options.sources) - len(sources):
         print(f"clang-tidy: skipped {skipped} files that need CUDA or Arrow")
     options.cache.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@
 #include <climits>
 
 #include "rondo/core/cuda/stream.h"
+#include "rondo/core/plugin.h"
 
 namespace rondo {
 namespace {
@@ -157,14 +158,13 @@ class Cudnn : Functions {
 
 // The library is never unloaded, and loading it again only counts a reference.
 std::string cudnn_problem() {
-  const std::string name = fmt::format("libcudnn.so.{}", CUDNN_MAJOR);
-  for (const std::string& path : {name, RONDO_CUDNN_DIR "/" + name}) {
-    if (dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL) != nullptr) return {};
-  }
+  const std::string problem =
+      load_library(fmt::format("libcudnn.so.{}", CUDNN_MAJOR), RONDO_CUDNN_DIR);
+  if (problem.empty()) return {};
   return fmt::format(
       "conv2d on a GPU needs cuDNN {}, which cannot be loaded ({}). Install it, or add its folder "
       "to LD_LIBRARY_PATH.",
-      CUDNN_MAJOR, dlerror());
+      CUDNN_MAJOR, problem);
 }
 
 bool convolve_in_cudnn(CudaStream& stream, const Conv& conv, ConvPass pass, const void* x,

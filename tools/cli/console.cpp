@@ -41,6 +41,11 @@ std::string format_duration(double seconds) {
 
 }  // namespace
 
+int report(const std::exception& error) {
+  write_error(fmt::format("error: {}\n", printable(error.what())));
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailure;
+}
+
 Console::Console() : is_terminal_(is_terminal()) {}
 
 Log Console::log() {

@@ -8,6 +8,12 @@
 
 namespace rondo::cli {
 
+constexpr int kFailure = 1;
+constexpr int kBadInput = 2;
+
+/// Prints the error, and returns the exit status for it.
+int report(const std::exception& error);
+
 /// Messages and progress on standard error. A terminal gets one line that is redrawn; anything else
 /// gets a plain line now and then.
 class Console {

@@ -18,8 +18,6 @@
 namespace rondo::cli {
 namespace {
 
-constexpr int kFailure = 1;
-constexpr int kBadInput = 2;
 constexpr std::int64_t kImageBatchSize = 64;
 
 // A group of one command's flags.
@@ -260,6 +258,20 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
   return out;
 }
 
+void add_hosts_flags(CLI::App& command, HostsOptions& options) {
+  Flags flags(command, "Several hosts, under mpirun or srun");
+  options.join = true;
+  flags.toggle("!--alone", options.join, "Train by itself, whatever else the launcher has started");
+  flags.choice("--collectives", kCollectivesNames, options.collectives,
+               "What carries the gradients [NCCL between GPUs, else MPI]");
+  flags.add("--bucket-size", "SIZE", "So much travels at once [32M]",
+            [&options](const std::string& text) {
+              options.bucket_size = read_size("--bucket-size", text);
+            });
+  flags.number<double>("--host-timeout", options.timeout,
+                       "Seconds for which a host may be silent [60]");
+}
+
 // For the commands that take image models. `training` is null for an evaluation.
 void add_image_flags(CLI::App& command, JobOptions& job, TrainOptions* training) {
   command.get_option("--model")->description("A folder, a hub id, or a name such as resnet18");
@@ -311,6 +323,8 @@ void add_machine_flags(CLI::App& command, PlanOptions& options) {
   };
   rate("--ram-rate", options.ram_rate, "What host memory sustains [60; 200 in a server]");
   rate("--link-rate", options.link_rate, "Of each card's link, each way [22; 44 on PCIe 5]");
+  flags.number<int>("--hosts", options.hosts, "So many such machines [1]");
+  rate("--network-rate", options.network_rate, "Of each host's network, each way [10]");
 }
 
 void add_doctor_flags(CLI::App& command, CheckupOptions& options) {
@@ -392,6 +406,7 @@ int run(int argc, char** argv) {
   add_image_flags(train, training.job, &training);
   add_device_flags(train, training.job);
   add_host_flags(train, training.job);
+  add_hosts_flags(train, training.hosts);
 
   JobOptions evaluation;
   CLI::App& eval =
@@ -413,6 +428,7 @@ int run(int argc, char** argv) {
   add_train_flags(plan, planning.train);
   add_tuning_flags(plan, planning.train.job, &planning.train);
   add_host_flags(plan, planning.train.job);
+  add_hosts_flags(plan, planning.train.hosts);
 
   BenchOptions benching;
   CLI::App& bench = *app.add_subcommand("bench", "Measure training's speed on random weights");
@@ -502,13 +518,12 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     std::fputs(
         "error: the host refused more memory. Free some, or raise `ulimit -d` and `ulimit -v`, "
-        "which "
-        "also count each thread's stack. --threads, --ram and --device-memory lower what a run "
+        "which also count each thread's stack. --threads, --ram and --device-memory lower what a "
+        "run "
         "takes.\n",
         stderr);
     return cli::kFailure;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", cli::printable(error.what()).c_str());
-    return dynamic_cast<const InputError*>(&error) != nullptr ? cli::kBadInput : cli::kFailure;
+    return cli::report(error);
   }
 }

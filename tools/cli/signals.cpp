@@ -23,7 +23,8 @@ void on_signal(int signal) {
   ::clock_gettime(CLOCK_MONOTONIC, &time);
   const std::int64_t now = time.tv_sec * 1'000'000'000 + time.tv_nsec;
   if (std::int64_t first = 0; !first_time.compare_exchange_strong(first, now)) {
-    if (now - first > kEchoNanoseconds && signal != SIGHUP) ::_exit(status_for_signal(signal));
+    if (now - first > kEchoNanoseconds && signal != SIGHUP && signal != SIGUSR1)
+      ::_exit(status_for_signal(signal));
     return;
   }
   first_signal = signal;
@@ -42,11 +43,14 @@ void catch_stop_signals() {
   action.sa_flags = SA_RESTART;
   ::sigaction(SIGINT, &action, nullptr);
   ::sigaction(SIGTERM, &action, nullptr);
+  ::sigaction(SIGUSR1, &action, nullptr);  // mpirun passes it on, and kills nobody for it
   struct sigaction hangup {};
   ::sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) ::sigaction(SIGHUP, &action, nullptr);  // as under nohup
 }
 
 int stop_signal() { return first_signal; }
+
+int status_after_stop() { return status_for_signal(first_signal != 0 ? stop_signal() : SIGTERM); }
 
 }  // namespace rondo::cli

@@ -51,6 +51,7 @@ Json json_of(const TrainResult& result) {
                  {"tokens", result.tokens},        {"loss", result.loss},
                  {"model", result.model.string()}, {"device_bytes", result.device_bytes}};
   if (kind_of(result) == "adapter") object["adapter"] = result.model.string();
+  if (result.hosts > 1) object["hosts"] = result.hosts;
   if (result.images > 0) object["images"] = result.images;
   if (result.initial_eval_loss) object["initial_eval_loss"] = *result.initial_eval_loss;
   if (result.eval_loss) object["eval_loss"] = *result.eval_loss;
@@ -83,13 +84,16 @@ int run_train(TrainOptions options, bool json) {
   Console console;
   options.on_step = [&](const StepReport& report) { console.show_step(report); };
   options.job.should_stop = [] { return stop_signal() != 0; };
+  // Checkpoints survive that, and the steps that are queued could take minutes.
+  options.hosts.on_failure = [](const Error& error) { std::_Exit(report(error)); };
   try {
     const TrainResult result = train(options, console.log());
-    json ? print_json(json_of(result)) : print_result(printable(to_string(result)));
-    return result.cancelled ? status_for_signal(stop_signal()) : 0;
+    if (result.host == 0)
+      json ? print_json(json_of(result)) : print_result(printable(to_string(result)));
+    return result.cancelled ? status_after_stop() : 0;
   } catch (const Cancelled&) {
     console.log().info("stopped before the first step, so there is nothing to save");
-    return status_for_signal(stop_signal());
+    return status_after_stop();
   }
 }
 
@@ -142,6 +146,7 @@ void run_plan(const PlanOptions& options, bool json) {
                  {"micro_batches", plan.micro_batches},
                  {"rounds", plan.rounds},
                  {"async_pays", plan.async_pays}};
+  if (options.hosts > 1) object["network_bytes"] = plan.network_bytes;
   if (plan.predicted_hours) object["predicted_hours"] = *plan.predicted_hours;
   if (plan.disk_bytes) object["disk_bytes"] = *plan.disk_bytes;
   if (plan.checkpoint_bytes) object["checkpoint_bytes"] = *plan.checkpoint_bytes;

@@ -1,7 +1,5 @@
-#include <dlfcn.h>
-
 #include "rondo/core/check.h"
-#include "rondo/tools/data/own_file.h"
+#include "rondo/core/plugin.h"
 #include "rondo/tools/data/row_reader.h"
 #include "rondo/tools/parquet/plugin.h"
 
@@ -10,23 +8,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The plug-in is never unloaded, since Arrow keeps state of its own.
 auto* load_plugin(const fs::path& file) {
-  // Beside the library, or relative to the program in a build and in an installation.
-  for (const char* folder : {".", "..", RONDO_LIBRARIES_FROM_PROGRAMS}) {
-    const fs::path path = own_file().parent_path() / folder / "rondo/librondo_parquet.so";
-    if (std::error_code error; !fs::exists(path, error)) continue;
-    void* plugin = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* open = plugin != nullptr ? ::dlsym(plugin, "rondo_open_columnar_1") : nullptr;
-    if (open == nullptr)
-      fail<Error>("cannot load the Parquet reader: {}. Build or install Rondo again.", ::dlerror());
-    return reinterpret_cast<decltype(&rondo_open_columnar_1)>(open);
-  }
-  fail(
+  const fs::path plugin = find_plugin("parquet");
+  RONDO_CHECK(
+      !plugin.empty(),
       "{}: this build reads no Parquet or Arrow files, as it lacks rondo/librondo_parquet.so. "
-      "Build "
-      "it with tools/build, which fetches Arrow, or convert the file to JSONL.",
+      "Build it with tools/build, which fetches Arrow, or convert the file to JSONL.",
       file.string());
+  return reinterpret_cast<decltype(&rondo_open_columnar_1)>(
+      load_from_plugin(plugin, "rondo_open_columnar_1"));
 }
 
 class ParquetReader final : public RowReader {

@@ -7,8 +7,8 @@
 #include <cstdlib>
 
 #include "rondo/core/checksum.h"
+#include "rondo/core/plugin.h"
 #include "rondo/models/model_files.h"
-#include "rondo/tools/data/own_file.h"
 #include "rondo/tools/data/row_encoder.h"
 
 namespace rondo {

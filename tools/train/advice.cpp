@@ -250,7 +250,7 @@ Speed predict_speed(Forecaster& forecaster, const Scenario& scenario, const Fore
                     int drawn_steps) {
   SimulatedStep step = simulate(forecaster.typical_request(scenario, forecast), forecast.machine,
                                 forecast.schedule, drawn_steps);
-  return {forecast.surveys.front().tokens / step.seconds, std::move(step)};
+  return {forecast.surveys.front().all_tokens / step.seconds, std::move(step)};
 }
 
 std::string bottleneck(Forecaster& forecaster, const Scenario& scenario, const Forecast& forecast) {
@@ -262,6 +262,11 @@ std::string bottleneck(Forecaster& forecaster, const Scenario& scenario, const F
     return fmt::format("too few micro-batches: {} at a time, for {} devices",
                        forecast.schedule.round_size, machine.devices);
   }
+  Machine connected = machine;
+  connected.network_rate = kEndlessRate;
+  if (2 * (step.seconds - simulate(request, connected, forecast.schedule).seconds) >
+      (1 - step.busy_share) * step.seconds)
+    return "the network between the hosts";
   // What the devices wait for longest, found by taking each cause away.
   const auto seconds_without = [&](bool links, bool ram) {
     Machine faster = machine;

@@ -8,14 +8,15 @@
 #include "rondo/core/checksum.h"
 #include "rondo/core/disk.h"
 #include "rondo/core/file.h"
-#include "rondo/runtime/snapshot.h"
+#include "rondo/runtime/snapshot_files.h"
 
 namespace rondo {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormatVersion = 1;
+// Version 2 adds snapshots in pieces. A whole one is still written as 1, which older releases read.
+constexpr int kFormatVersion = 2;
 constexpr const char* kRecord = "checkpoint.json";
 constexpr std::string_view kPrefix = "step-";
 
@@ -91,14 +92,15 @@ void remove_partial_checkpoints(const fs::path& run) {
 }
 
 void write_record(const fs::path& folder, const Json& record) {
-  Json whole = {{"format_version", kFormatVersion}};
+  const Json& snapshot = record.at("snapshot");
+  Json whole = {{"format_version", snapshot.contains(kShapes) ? kFormatVersion : 1}};
   whole.update(record);
   std::map<std::string, std::string> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
     const fs::path name = entry.path().lexically_relative(folder);
     if (entry.is_directory()) {
       sync_folder(entry);
-    } else if (name != kSnapshotWeights && name != kSnapshotOptimizer) {
+    } else if (!snapshot.at("checksums").contains(name.string())) {
       files[name] = checksum_of_file(entry);
     }
   }

@@ -9,7 +9,7 @@
 #include "rondo/models/adapter_files.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/stored_weights.h"
-#include "rondo/runtime/snapshot.h"
+#include "rondo/runtime/snapshot_files.h"
 #include "rondo/tools/train/checkpoint.h"
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/model_destination.h"
@@ -48,14 +48,12 @@ fs::path choose_checkpoint(const ExportOptions& options) {
 }
 
 // A run in bf16 saves the weights that it computes with, whose ties are rounded another way.
-TensorSource converted(const SafetensorsReader& reader, const StoredTensor& tensor, DType dtype,
-                       bool trained_in_bf16) {
+TensorSource converted(const TensorSource& tensor, DType dtype, bool trained_in_bf16) {
   return {tensor.name, dtype, tensor.shape,
-          [&reader, &tensor, dtype, trained_in_bf16](std::int64_t first, std::int64_t count,
-                                                     void* out) {
-            if (dtype == tensor.dtype) return reader.read(tensor, first, count, out);
+          [&tensor, dtype, trained_in_bf16](std::int64_t first, std::int64_t count, void* out) {
+            if (dtype == tensor.dtype) return tensor.read(first, count, out);
             std::vector<float> masters(count);
-            reader.read(tensor, first, count, masters.data());
+            tensor.read(first, count, masters.data());
             if (dtype != DType::bf16 || !trained_in_bf16)
               return convert(masters.data(), DType::fp32, out, dtype, count);
             std::ranges::transform(masters, static_cast<std::uint16_t*>(out),
@@ -63,18 +61,18 @@ TensorSource converted(const SafetensorsReader& reader, const StoredTensor& tens
           }};
 }
 
-void write_model(const fs::path& checkpoint, const Json& record, std::optional<DType> dtype,
+void write_model(const fs::path& checkpoint, const Json& record,
+                 const std::vector<TensorSource>& weights, std::optional<DType> dtype,
                  const fs::path& out) {
-  const SafetensorsReader reader = SafetensorsReader::open_file(checkpoint / kSnapshotWeights);
   const Json& saved_dtypes = record.at("saved_dtypes");
   std::vector<TensorSource> sources;
-  for (const StoredTensor& tensor : reader.tensors()) {
+  for (const TensorSource& tensor : weights) {
     const auto saved = saved_dtypes.find(tensor.name);  // a buffer has none
     const DType own =
         saved == saved_dtypes.end()
             ? tensor.dtype
             : dtype.value_or(read_choice(tensor.name, kDTypeNames, saved->get<std::string>()));
-    sources.push_back(converted(reader, tensor, own, record.at("settings").at("dtype") == "bf16"));
+    sources.push_back(converted(tensor, own, record.at("settings").at("dtype") == "bf16"));
   }
   if (fs::exists(checkpoint / kAdapterConfig)) {
     write_adapter(out, AdapterConfig::read(checkpoint), std::move(sources));
@@ -96,15 +94,17 @@ std::int64_t export_checkpoint(const ExportOptions& options, const Log& log) {
   say(log.info, "exporting {}", checkpoint.string());
   check_model_folder(checkpoint);
   Json record;
+  std::vector<TensorSource> weights;
   try {
     record = read_record(checkpoint);
     verify_model_files(checkpoint, record);
-    verify_snapshot(checkpoint / kSnapshotWeights, record.at("snapshot"));
+    weights = weights_in_snapshot(checkpoint, record.at("snapshot"));
   } catch (const DamagedSnapshot& error) {
     fail("{}. That checkpoint is damaged. Give another --step.", error.what());
   }
-  destination.write(
-      [&](const fs::path& folder) { write_model(checkpoint, record, options.save_dtype, folder); });
+  destination.write([&](const fs::path& folder) {
+    write_model(checkpoint, record, weights, options.save_dtype, folder);
+  });
   return record.at("progress").at("step");
 }
 

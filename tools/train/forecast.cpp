@@ -10,6 +10,7 @@
 #include "rondo/kernels/attention.h"
 #include "rondo/models/balancing.h"
 #include "rondo/optim/rules.h"
+#include "rondo/runtime/hosts/link.h"
 #include "rondo/runtime/plan_search.h"
 #include "rondo/runtime/planner.h"
 #include "rondo/runtime/profile.h"
@@ -28,7 +29,9 @@ constexpr std::int64_t kMostImaginedTokens = 1 << 26;
 double real(std::int64_t count) { return static_cast<double>(count); }
 std::size_t less(std::size_t bytes, std::size_t taken) { return bytes - std::min(bytes, taken); }
 
-Survey survey_full_rows(std::int64_t rows, std::int64_t length, const Split& split) {
+Survey survey_full_rows(std::int64_t all_rows, std::int64_t length, const Split& split,
+                        const Share& share) {
+  const std::int64_t rows = ceil_div(all_rows, share.hosts());
   const std::int64_t count = split.pieces > 0
                                  ? std::min<std::int64_t>(split.pieces, rows)
                                  : ceil_div(rows, std::max<std::int64_t>(1, split.tokens / length));
@@ -36,12 +39,15 @@ Survey survey_full_rows(std::int64_t rows, std::int64_t length, const Split& spl
   return {{count, each, each * length, each * (length - 1), length},
           real(rows * length),
           real(rows * (length - 1)),
-          real(length)};
+          real(length),
+          INT64_MAX,
+          true,
+          real(all_rows * length)};
 }
 
 // `max_length` may be less than the data was read with.
 Survey survey_data(const Workload& workload, std::int64_t batch_size, std::int64_t max_length,
-                   const Split& split) {
+                   const Split& split, const Share& share) {
   Survey survey;
   BatchOrder order = workload.order(batch_size);
   survey.batches = workload.batches(batch_size);
@@ -49,6 +55,9 @@ Survey survey_data(const Workload& workload, std::int64_t batch_size, std::int64
   const std::int64_t batches = std::min(survey.batches, kMostSurveyedBatches);
   for (std::int64_t i = 0; i < batches; ++i) {
     std::vector<Row> rows = order.next();
+    for (const Row& row : rows)
+      survey.all_tokens += real(std::min(std::ssize(row.input_ids), max_length)) / real(batches);
+    rows = share.of(rows);
     for (Row& row : rows) {
       const std::int64_t length = std::min(std::ssize(row.input_ids), max_length);
       row = {row.input_ids.first(length), row.labels.first(length)};
@@ -218,10 +227,17 @@ HostParts Forecaster::state(const Scenario& scenario) {
   std::size_t moments = 0;
   for (const NamedParameter& named : model.tuned_parameters())
     moments += rondo::state_bytes(scenario.optimizer, named.parameter.shape());
+  const int hosts = scenario.share.hosts();
+  const std::size_t network =
+      hosts > 1 && scenario.bucket_bytes > 0
+          ? Link::lane_bytes(std::min(scenario.bucket_bytes, trained), hosts)
+          : 0;
   if (is_mapped && !config_.tuning.adapter) return {.optimizer = moments};  // only they stay in RAM
-  return {
-      (is_mapped ? trained : all_weights) + (scenario.update == UpdateMode::async ? trained : 0),
-      trained, exact - all_weights - trained + moments};
+  return {.weights = (is_mapped ? trained : all_weights) +
+                     (scenario.update == UpdateMode::async ? trained : 0),
+          .gradients = trained,
+          .optimizer = (exact - all_weights - trained + moments) / hosts,
+          .network = network};
 }
 
 std::size_t Forecaster::spare_host_memory(const Scenario& scenario) {
@@ -246,8 +262,9 @@ const Survey& Forecaster::survey(const Scenario& scenario, std::size_t workload,
       {batches.data,
        {static_cast<std::int64_t>(workload), rows, length, split.tokens, split.pieces}});
   if (is_new) {
-    entry->second = batches.data != nullptr ? survey_data(batches, rows, length, split)
-                                            : survey_full_rows(rows, length, split);
+    entry->second = batches.data != nullptr
+                        ? survey_data(batches, rows, length, split, scenario.share)
+                        : survey_full_rows(rows, length, split, scenario.share);
   }
   return entry->second;
 }
@@ -324,6 +341,7 @@ Forecast Forecaster::forecast(const Scenario& scenario, Effort effort) {
 
 Forecast Forecaster::forecast(const Scenario& scenario, Effort effort, bool saves_attention) {
   Forecast result{scenario.hardware.machine};
+  result.machine.hosts = scenario.share.hosts();
   HostParts& host = result.host = state(scenario);
   host.program = scenario.hardware.program_bytes;
   const std::size_t spare = spare_host_memory(scenario);
@@ -379,6 +397,7 @@ std::string to_string(const HostParts& parts) {
                                     {parts.optimizer, "optimizer"},
                                     {parts.activations, "activations"},
                                     {parts.cpu_devices, "CPU devices"},
+                                    {parts.network, "buckets"},
                                     {parts.program, "program"}});
 }
 

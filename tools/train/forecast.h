@@ -13,6 +13,7 @@
 #include "rondo/runtime/simulation.h"
 #include "rondo/tools/data/batch_order.h"
 #include "rondo/tools/train/hardware.h"
+#include "rondo/tools/train/share.h"
 #include "rondo/tools/train/trainer.h"
 
 // What a run will take, worked out without allocating its model. `rondo plan` prints this, and
@@ -52,11 +53,14 @@ struct Scenario {
   /// The first is the one whose plan and speed count.
   std::vector<Workload> workloads = {};
   AnyOptions optimizer = {};
+  Share share = {};
+  /// Of MPI, whose buffers are in host memory.
+  std::size_t bucket_bytes = 0;
 
   DType dtype() const { return job.dtype.value_or(hardware.default_dtype()); }
 };
 
-/// A workload's batches, under one split.
+/// A host's share of a workload's batches, under one split.
 struct Survey {
   BatchBounds largest;
   // Of the mean step:
@@ -67,6 +71,8 @@ struct Survey {
   std::int64_t batches = INT64_MAX;
   /// False for a run so long that only its start was looked at.
   bool is_complete = true;
+  /// Of the mean step, on all hosts.
+  double all_tokens = 0;
 };
 
 struct HostParts {
@@ -77,8 +83,9 @@ struct HostParts {
   std::size_t activations = 0;
   std::size_t cpu_devices = 0;
   std::size_t program = 0;
+  std::size_t network = 0;
 
-  std::size_t state() const { return weights + gradients + optimizer; }
+  std::size_t state() const { return weights + gradients + optimizer + network; }
   std::size_t total() const { return state() + activations + cpu_devices + program; }
 };
 

@@ -7,6 +7,7 @@
 #include "rondo/core/numeric.h"
 #include "rondo/models/balancing.h"
 #include "rondo/optim/rules.h"
+#include "rondo/runtime/hosts/all_masters.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/tools/train/advice.h"
 #include "rondo/tools/train/drawing.h"
@@ -58,12 +59,21 @@ void check_save_plan(const TrainOptions& options) {
   }
 }
 
+std::int64_t count_all_labels(std::span<const Row> rows) {
+  std::int64_t count = 0;
+  for (const Row& row : rows) count += count_labels(row);
+  return count;
+}
+
 // Until the data has been read.
-Scenario scenario_of(const JobOptions& options, const TrainOptions* training) {
+Scenario scenario_of(const JobOptions& options, const TrainOptions* training,
+                     const Membership& member) {
   Scenario scenario{options, this_machine(options.runtime, options.dtype)};
   if (!options.read.template_time) scenario.job.read.template_time = std::time(nullptr);
   scenario.workloads = {{nullptr, training != nullptr}};
   if (training == nullptr) return scenario;
+  scenario.share = member.share;
+  scenario.bucket_bytes = member.bucket_bytes;
   scenario.update = training->update;
   scenario.optimizer = choose_optimizer(*training);
   scenario.plan = read_plan_flag(*training);
@@ -137,6 +147,7 @@ void check_train_options(const TrainOptions& options) {
   RONDO_CHECK(is_compute_dtype(options.save_dtype.value_or(DType::fp32)),
               "--save-dtype must be bf16, fp16 or fp32");
   choose_optimizer(options);
+  check_hosts_options(options.hosts);
   check_saves_and_evaluations(options);
   check_job_options(options.job);
   check_recipe(recipe_of(options.job, &options));
@@ -233,12 +244,13 @@ fs::path fetch_weights(const std::string& model, const fs::path& text_files, Sto
 }
 
 Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
-         std::shared_ptr<LanguageModel> loaded)
+         std::shared_ptr<LanguageModel> loaded, Membership member)
     : from_scratch_(training != nullptr && training->from_scratch),
       is_loaded_(loaded != nullptr),
       log_(std::move(log)),
+      member_(std::move(member)),
       stop_(options.should_stop),
-      scenario_(scenario_of(options, training)),
+      scenario_(scenario_of(options, training, member_)),
       folder_(is_loaded_ ? loaded->folder() : fetch_text_files(options.model, stop_, log_)),
       model_(is_loaded_ ? std::move(loaded)
                         : std::make_shared<LanguageModel>(folder_, scenario_.dtype(),
@@ -247,6 +259,7 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
       runtime_(runtime_options()),
       pipeline_(runtime_, model_->decoder().layers(), pipeline_options(training, scenario_.plan)) {
   if (!options.map_weights.empty()) model_->map_weights(options.map_weights);
+  if (member_.link) join_hosts();
   if (!is_loaded_ && !from_scratch_ && fs::is_directory(options.model))
     weights_.emplace(model_->match_weights(folder_, log_));
   say(log_.info, "model: {}, {} parameters in {}", options.model,
@@ -254,6 +267,16 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
   if (const std::string tuning = describe_tuning(model_->config(), model_->decoder());
       !tuning.empty())
     say(log_.info, "{}", tuning);
+}
+
+void Job::join_hosts() {
+  std::vector<Parameter> trained;
+  for (const NamedParameter& named : model_->decoder().tuned_parameters())
+    trained.push_back(named.parameter);
+  const bool needs_whole = std::holds_alternative<AdafactorOptions>(scenario_.optimizer);
+  exchange_.emplace(std::move(member_.link), Shards(trained, cluster().size(), needs_whole),
+                    workers_of(runtime_)->threads());
+  scheduler_of(pipeline_).join_hosts(*exchange_);
 }
 
 // A forecast adds the weights to what the program holds, which must not have them too.
@@ -275,7 +298,7 @@ RuntimeOptions Job::runtime_options() {
     refuse(forecaster_.forecast(scenario_));
   }
   RuntimeOptions runtime = job.runtime;
-  runtime.log = log_;
+  runtime.log = cluster().size() > 1 ? member_.own_log : log_;
   if (scenario_.hardware.kind == DeviceKind::cpu)
     runtime.device_memory = forecaster_.device_memory(scenario_);
   return runtime;
@@ -304,6 +327,20 @@ std::optional<std::string> Job::commit() const {
   return folder_.filename();
 }
 
+// A run stores one split, so all hosts take the finest that one of them needs.
+Forecast Job::agree_on_split(Scenario& settled) {
+  Forecast forecast = forecaster_.forecast(settled);
+  if (!forecast.fits()) refuse(forecast);
+  const std::int64_t finest = std::ranges::min(cluster().gather(forecast.split.tokens));
+  if (finest == forecast.split.tokens || settled.job.micro_batch_tokens) return forecast;
+  const std::int64_t wanted = forecast.wanted_tokens;
+  settled.job.micro_batch_tokens = finest;
+  forecast = forecaster_.forecast(settled);
+  forecast.wanted_tokens = wanted;
+  if (!forecast.fits()) refuse(forecast);
+  return forecast;
+}
+
 Forecast Job::plan(std::vector<Workload> workloads) {
   Workers& workers = *workers_of(runtime_);
   scenario_.workloads = std::move(workloads);
@@ -311,16 +348,15 @@ Forecast Job::plan(std::vector<Workload> workloads) {
   discount_loaded_model();
   Scenario settled = scenario_;  // the devices are open, so their cap can no longer change
   settled.job.runtime.device_memory = workers.device_memory();
-  Forecast forecast = forecaster_.forecast(settled);
-  if (!forecast.fits()) refuse(forecast);
+  Forecast forecast = agree_on_split(settled);
   split_ = forecast.split;
   scheduler_of(pipeline_).choose_to_save_attention(forecast.request.settings.saves_attention);
   std::size_t moments = 0;
   const std::vector<NamedParameter>& tuned = model_->decoder().tuned_parameters();
   for (const NamedParameter& named : tuned)
     moments += state_bytes(scenario_.optimizer, named.parameter.shape());
-  scheduler_of(pipeline_).expect_optimizer(static_cast<double>(moments) /
-                                           static_cast<double>(count_elements(tuned)));
+  scheduler_of(pipeline_).expect_optimizer(
+      static_cast<double>(moments) / static_cast<double>(count_elements(tuned) * cluster().size()));
   if (forecast.rounds() > 1) run_options_.round_size = forecast.schedule.round_size;
   // A GPU's memory is reserved anyway, so a plan from measured times may use it. On CPU devices,
   // that would take host memory beyond the forecast.
@@ -373,16 +409,27 @@ void Job::load_weights(std::uint64_t seed) {
   weights_.reset();
 }
 
-Future<double> Job::queue_gradients(const Batch& batch, StepReport& report) {
+Future<double> Job::queue_gradients(std::span<const Row> rows, StepReport& report) {
   const DecoderConfig& config = forecaster_.config();
-  const std::shared_ptr<const Loss>& loss = model_->decoder().loss();
-  report.tokens = batch.tokens;
-  if (config.tuning.balancing_coefficient == 0)
-    return pipeline_.forward_backward(batch.inputs, batch.labels, loss, run_options_);
-  const Balanced balanced =
-      balance(batch.inputs, pipeline_.forward(ask_for_counts(batch.inputs, config)).get(), config);
-  report.aux_loss = balanced.loss;
-  return pipeline_.forward_backward(balanced.inputs, batch.labels, loss, run_options_);
+  for (const Row& row : rows) report.tokens += std::ssize(row.input_ids);
+  const std::vector<Row> own = share().of(rows);
+  Batch batch = pack(own, split_, count_all_labels(rows));
+  if (config.tuning.balancing_coefficient > 0) {
+    std::vector<double> totals = total_counts(
+        batch.inputs, pipeline_.forward(ask_for_counts(batch.inputs, config)).get(), config);
+    if (is_stand_in(own)) std::ranges::fill(totals, 0);
+    const Balanced balanced = balance(batch.inputs, cluster().sum(totals), config);
+    report.aux_loss = balanced.loss;
+    batch.inputs = is_stand_in(own) ? balance(batch.inputs, {}, config).inputs : balanced.inputs;
+  }
+  return pipeline_.forward_backward(batch.inputs, batch.labels, model_->decoder().loss(),
+                                    run_options_);
+}
+
+void Job::save(const fs::path& folder, std::optional<DType> dtype) {
+  if (!exchange_) return model_->save(folder, dtype);
+  read_all_masters(cluster(), exchange_->shards(), model_->decoder().tuned_parameters(),
+                   [&](const WeightReader& read) { model_->save(folder, dtype, read); });
 }
 
 EvalResult Job::evaluate(const Dataset& data) {
@@ -396,17 +443,19 @@ EvalResult Job::evaluate(const Dataset& data) {
     const Future<double> previous_mean = mean;
     const auto previous_label_tokens = static_cast<double>(label_tokens);
     if (done < batches) {
-      stop_.throw_if_wanted();
-      const Batch batch = pack(order.next(), split_);
+      if (cluster().any(stop_.is_wanted())) throw Cancelled("cancelled");
+      const std::vector<Row> rows = order.next();
+      label_tokens = count_all_labels(rows);
+      const Batch batch = pack(share().of(rows), split_, label_tokens);
       mean = pipeline_.evaluate(batch.inputs, batch.labels, model_->decoder().loss());
-      label_tokens = batch.label_tokens;
     }
     if (done > 0) sum += previous_mean.get() * previous_label_tokens;
     if (log_.evaluation) log_.evaluation(done, batches);
   }
   workers_of(runtime_)->warn_once();
   const DataSummary& summary = data.summary();
-  return {sum / static_cast<double>(summary.label_tokens), summary.tokens, summary.label_tokens};
+  return {cluster().sum({sum}).front() / static_cast<double>(summary.label_tokens), summary.tokens,
+          summary.label_tokens};
 }
 
 }  // namespace rondo

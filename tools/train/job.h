@@ -4,8 +4,10 @@
 
 #include "rondo/models/hub/hub.h"
 #include "rondo/models/language_model.h"
+#include "rondo/runtime/hosts/exchange.h"
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tools/train/forecast.h"
+#include "rondo/tools/train/hosts.h"
 #include "rondo/tools/train/job_data.h"
 #include "rondo/tools/train/stop.h"
 #include "rondo/tools/train/trainer.h"
@@ -49,7 +51,7 @@ class Job {
   /// Reads the config, and checks that the model's state fits in host memory. `training` is null
   /// for an evaluation. A `loaded` model takes the place of the one that the options name.
   Job(const JobOptions& options, const TrainOptions* training, Log log,
-      std::shared_ptr<LanguageModel> loaded = nullptr);
+      std::shared_ptr<LanguageModel> loaded = nullptr, Membership member = {});
 
   DataContext data_context();
   /// Settles the split, and plans for the largest micro-batch of each workload, so that none can
@@ -58,10 +60,15 @@ class Job {
   double predicted_tokens_per_second(const Forecast& forecast);
   void load_weights(std::uint64_t seed);
 
-  /// Notes the batch's size and its balancing loss.
-  Future<double> queue_gradients(const Batch& batch, StepReport& report);
+  /// For this host's share of the rows. Notes the size and the balancing loss of them all.
+  Future<double> queue_gradients(std::span<const Row> rows, StepReport& report);
   EvalResult evaluate(const Dataset& data);
 
+  /// A collective. Only the lead writes.
+  void save(const std::filesystem::path& folder, std::optional<DType> dtype);
+
+  Cluster& cluster() const { return member_.cluster; }
+  const Share& share() const { return scenario_.share; }
   LanguageModel& model() { return *model_; }
   Stop& stop() { return stop_; }
   Pipeline& pipeline() { return pipeline_; }
@@ -76,11 +83,14 @@ class Job {
  private:
   void discount_loaded_model();
   RuntimeOptions runtime_options();
+  void join_hosts();
+  Forecast agree_on_split(Scenario& settled);
   [[noreturn]] void refuse(const Forecast& forecast);
 
   bool from_scratch_;
   bool is_loaded_;
   Log log_;
+  Membership member_;
   Stop stop_;
   Scenario scenario_;
   std::filesystem::path folder_;
@@ -89,6 +99,7 @@ class Job {
   Split split_;
   RunOptions run_options_;
   Runtime runtime_;
+  std::optional<Exchange> exchange_;
   Pipeline pipeline_;
   std::optional<StoredWeights> weights_;
 };

@@ -50,7 +50,7 @@ class Loop {
       }
       finish(*current, /*is_alone=*/!next);
       if (has_diverged()) return false;
-      is_stopping = step < schedule_.total_steps && trainee_.stop.is_wanted();
+      is_stopping = step < schedule_.total_steps && trainee_.cluster.any(trainee_.stop.is_wanted());
       current = std::move(next);
     }
     return 2 * progress_.failed < schedule_.total_steps;
@@ -76,8 +76,9 @@ class Loop {
   void finish(Queued& queued, bool is_alone) {
     TrainResult& result = progress_.result;
     StepReport& report = queued.report;
-    report.loss = queued.loss.get();
+    const double own_loss = queued.loss.get();
     report.grad_norm = queued.update.get().grad_norm;
+    report.loss = trainee_.cluster.sum({own_loss}).front();
     report.skipped = queued.update.get().skipped;
     const Clock::time_point now = Clock::now();
     const std::chrono::duration<double> seconds = now - std::exchange(last_finished_, now);
@@ -143,14 +144,15 @@ class Loop {
 
 Trainee trainee_of(Job& job, BatchOrder order) {
   const auto batches = std::make_shared<BatchOrder>(std::move(order));
-  return {job.pipeline(),
-          job.model().decoder().tuned_parameters(),
-          job.dtype(),
-          job.stop(),
-          [&job, batches](StepReport& report) {
-            return job.queue_gradients(pack(batches->next(), job.split()), report);
-          },
-          [batches](std::int64_t count) { batches->skip(count); }};
+  return {
+      job.pipeline(),
+      job.model().decoder().tuned_parameters(),
+      job.dtype(),
+      job.stop(),
+      [&job, batches](StepReport& report) { return job.queue_gradients(batches->next(), report); },
+      [batches](std::int64_t count) { batches->skip(count); },
+      {},
+      job.cluster()};
 }
 
 AnyOptimizer make_optimizer(const Trainee& trainee, const TrainOptions& options) {

@@ -24,6 +24,8 @@ struct Trainee {
   /// Before any is queued: passes over that many batches.
   std::function<void(std::int64_t)> skip_batches;
   std::vector<NamedBuffer> buffers = {};
+  /// A batch's loss is the sum of its hosts'.
+  Cluster& cluster = Cluster::alone();
 };
 
 Trainee trainee_of(Job& job, BatchOrder order);

@@ -35,6 +35,8 @@ constexpr Name<Decay> kDecayNames[] = {
 constexpr Name<Quantize> kQuantizeNames[] = {{"none", Quantize::none}, {"nf4", Quantize::nf4}};
 constexpr Name<UpdateMode> kUpdateNames[] = {{"exact", UpdateMode::exact},
                                              {"async", UpdateMode::async}};
+constexpr Name<Collectives> kCollectivesNames[] = {
+    {"auto", Collectives::automatic}, {"nccl", Collectives::nccl}, {"mpi", Collectives::mpi}};
 constexpr Name<DType> kDTypeNames[] = {
     {"bf16", DType::bf16}, {"fp16", DType::fp16}, {"fp32", DType::fp32}};
 constexpr Name<HostMemory> kHostMemoryNames[] = {{"auto", HostMemory::automatic},

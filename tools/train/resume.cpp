@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
+#include "rondo/tools/train/differences.h"
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/say.h"
 
@@ -15,9 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Keys = std::initializer_list<std::string_view>;
-using Differences = std::vector<std::string>;
-
-constexpr std::size_t kMostDifferencesShown = 8;
 
 // Any other setting may change freely.
 const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image_size", "quantize"};
@@ -30,47 +27,17 @@ const Keys kOfTheCourse = {"batch_size",        "shuffle",      "seed",
                            "optimizer_options", "lora_dropout", "router_aux_loss_coef"};
 const Keys kOfTheRounding = {"micro_batch_tokens", "micro_batches", "fp16_accumulation"};
 
-std::string shown(const Json& value) {
-  const std::string text = value.is_null() ? "not set"
-                           : value.is_string()
-                               ? value.get<std::string>()
-                               : value.dump(-1, ' ', false, Json::error_handler_t::replace);
-  return fmt::format("{:.100}", text);
-}
-
 void compare(const std::string& name, const Json& before, const Json& now, Differences& found) {
-  if (!before.is_object() || !now.is_object()) {
-    if (before != now)
-      found.push_back(fmt::format("{} was {}, and is {}", name, shown(before), shown(now)));
-    return;
-  }
-  std::set<std::string> keys;
-  for (const Json* side : {&before, &now}) {
-    for (const auto& [key, value] : side->items()) keys.insert(key);
-  }
-  for (const std::string& key : keys) {
-    compare(name.empty() ? key : fmt::format("{} {}", name, key), before.value(key, Json()),
-            now.value(key, Json()), found);
-  }
+  std::ranges::copy(differences({{name, before}}, {{name, now}}), std::back_inserter(found));
 }
 
 Differences compare_settings(const Json& record, const Run& run, Keys keys) {
   Differences found;
   for (const std::string_view key : keys) {
-    std::string flag = "--" + std::string(key);
-    std::ranges::replace(flag, '_', '-');
-    compare(flag, record.at("settings").value(std::string(key), Json()),
+    compare(flag_of(key), record.at("settings").value(std::string(key), Json()),
             run.settings.value(std::string(key), Json()), found);
   }
   return found;
-}
-
-std::string listed(Differences differences) {
-  if (differences.size() > kMostDifferencesShown) {
-    differences.resize(kMostDifferencesShown);
-    differences.emplace_back("and more");
-  }
-  return fmt::format("{}", fmt::join(differences, "; "));
 }
 
 Differences operator+(Differences first, const Differences& second) {
@@ -156,8 +123,12 @@ void check_same_run(const Json& record, const Run& run, const TrainOptions& opti
   RONDO_CHECK(changes.empty() || options.allow_changes,
               "{} was trained {}: {}. {}. If the change is meant, add --allow-changes.", where,
               is_other_data ? "on other data" : "with other settings", listed(changes), remedy);
-  const Differences allowed = changes + compare_settings(record, run, {"steps"}) +
-                              compare_settings(record, run, kOfTheRounding);
+  Differences allowed = changes + compare_settings(record, run, {"steps"}) +
+                        compare_settings(record, run, kOfTheRounding);
+  compare("the hosts' device count", stored.value("hosts", Json("that of one host")),
+          run.identity.value("hosts", Json("that of one host")), allowed);
+  if (stored.contains("hosts") && run.identity.contains("hosts"))
+    allowed = allowed + compare_settings(record, run, {"bucket_size"});
   if (!allowed.empty())
     say(log.warning, "the run will differ from an unbroken one: {}", listed(allowed));
   if (options.keep_best && stored.contains("eval_data") &&
@@ -168,28 +139,39 @@ void check_same_run(const Json& record, const Run& run, const TrainOptions& opti
 
 Progress restore_newest(const TrainingState& state, const Run& run, const TrainOptions& options,
                         const Log& log) {
-  const auto checkpoints = list_checkpoints(options.out);
+  Cluster& cluster = run.trainee.cluster;
+  std::vector<std::int64_t> steps;
+  for (const auto& entry : list_checkpoints(options.out)) steps.insert(steps.begin(), entry.first);
   std::vector<std::pair<fs::path, std::string>> damaged;
-  for (auto entry = checkpoints.rbegin(); entry != checkpoints.rend(); ++entry) {
-    const fs::path& folder = entry->second;
+  for (const std::int64_t step : cluster.from_lead(steps)) {
+    const fs::path folder = checkpoint_folder(options.out, step);
     Json record;
+    std::string damage;
     try {
       record = read_record(folder);
       verify_model_files(folder, record);
       check_same_run(record, run, options, {});
       restore(state, folder, record.at("snapshot"));
     } catch (const DamagedSnapshot& error) {
-      damaged.emplace_back(folder, error.what());
+      damage = error.what();
+    }
+    // A host reads only the files that it needs.
+    damage = std::ranges::max(cluster.gather(damage));
+    if (!damage.empty()) {
+      damaged.emplace_back(folder, damage);
       continue;
     }
-    for (const auto& [path, cause] : damaged) {
-      const fs::path aside = path.string() + ".damaged";
-      remove_whole(aside);
-      fs::rename(path, aside);
-      say(log.warning,
-          "{}. That checkpoint is damaged, so step {} is used. It is now {}, which you may remove.",
-          cause, entry->first, aside.string());
-    }
+    cluster.on_lead([&] {
+      for (const auto& [path, cause] : damaged) {
+        const fs::path aside = path.string() + ".damaged";
+        remove_whole(aside);
+        fs::rename(path, aside);
+        say(log.warning,
+            "{}. That checkpoint is damaged, so step {} is used. It is now {}, which you may "
+            "remove.",
+            cause, step, aside.string());
+      }
+    });
     say(log.info, "resuming from {}", folder.string());
     return progress_of(record);
   }

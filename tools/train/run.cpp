@@ -36,8 +36,10 @@ class Conductor {
         options_(options),
         log_(log),
         pipeline_(run_.trainee.pipeline),
+        cluster_(run_.trainee.cluster),
         optimizer_(make_optimizer(run_.trainee, options)),
-        state_{pipeline_, run_.trainee.parameters, run_.trainee.buffers, optimizer_.engine()} {}
+        state_{pipeline_, run_.trainee.parameters, run_.trainee.buffers, optimizer_.engine(),
+               cluster_.size() > 1 ? std::optional(cluster_.rank()) : std::nullopt} {}
 
   TrainResult conduct() {
     start();
@@ -52,6 +54,7 @@ class Conductor {
           "--resume.",
           error.what(), result_.steps, result_.model.string());
     }
+    compare_last_weights();
     const Plan last_plan = pipeline_.plan();
     result_.cancelled = is_healthy && result_.steps < total_steps();
     if (!is_healthy || result_.cancelled || result_.skipped_steps == result_.steps) {
@@ -65,24 +68,45 @@ class Conductor {
     if (!options_.save_plan.empty() && result_.steps > result_.resumed_from)
       save_plan(last_plan, options_.save_plan);
     result_.device_bytes = device_peak(pipeline_);
+    result_.host = cluster_.rank();
+    result_.hosts = cluster_.size();
     return result_;
   }
 
  private:
   std::int64_t total_steps() const { return run_.schedule.total_steps; }
 
+  // Of what trains, or with an adapter, of the base too. Nothing on one host.
+  Json checksum_on_hosts() {
+    if (cluster_.size() == 1) return nullptr;
+    std::vector<Parameter> trained;
+    for (const NamedParameter& named : state_.parameters) trained.push_back(named.parameter);
+    return checksum_of_weights(pipeline_, trained) + run_.identity.value("weights", "");
+  }
+
+  // The export takes each weight from the host that owns it, so it is saved whatever this finds.
+  void compare_last_weights() {
+    if (cluster_.size() == 1) return;
+    const std::vector<Json> checksums = cluster_.gather(checksum_on_hosts());
+    if (std::ranges::count(checksums, checksums.front()) == cluster_.size())
+      return say(log_.info, "all {} hosts end with the same weights", cluster_.size());
+    say(log_.warning, "the hosts end with different weights. Check their memory and the network.");
+  }
+
   // A refusal or a stop in here leaves an older run in the folder as it was.
   void start() {
     const Json& record = folder_.record();
     const bool resumes = !record.is_null();
-    resumes ? check_same_run(record, run_, options_, log_)
-            : folder_.check_start(run_.settings, run_.identity);
-    if (folder_.exists()) {
+    cluster_.on_lead([&] {
+      resumes ? check_same_run(record, run_, options_, log_)
+              : folder_.check_start(run_.settings, run_.identity);
+      if (!folder_.exists()) return;
       check_disk(disk_needs(run_, options_), options_,
                  resumes ? progress_of(record).result.steps : 0, total_steps(), log_);
-    }
+    });
     if (const std::string weights = run_.load(); !weights.empty())
       run_.identity["weights"] = weights;
+    check_same_on_all(cluster_, {{"the checksum of its first weights", checksum_on_hosts()}});
     std::optional<EvalResult> at_start;
     if (resumes) {
       progress_ = restore_newest(state_, run_, options_, log_);
@@ -91,7 +115,7 @@ class Conductor {
     } else if (run_.evaluate) {
       at_start = run_.evaluate();
     }
-    run_.trainee.stop.throw_if_wanted();
+    if (cluster_.any(run_.trainee.stop.is_wanted())) throw Cancelled("cancelled");
 
     // The last evaluation is made again, for the result.
     if (run_.evaluate && result_.steps == total_steps()) progress_.eval_loss.reset();
@@ -234,6 +258,7 @@ class Conductor {
   const TrainOptions& options_;
   const Log& log_;
   Pipeline& pipeline_;
+  Cluster& cluster_;
   AnyOptimizer optimizer_;
   TrainingState state_;
   Progress progress_;
@@ -244,7 +269,9 @@ class Conductor {
 }  // namespace
 
 TrainResult conduct(Run run, RunFolder& folder, const TrainOptions& options, const Log& log) {
-  return Conductor(std::move(run), folder, options, log).conduct();
+  Cluster& cluster = run.trainee.cluster;
+  Conductor conductor(std::move(run), folder, options, log);
+  return telling_hosts(cluster, [&] { return conductor.conduct(); });
 }
 
 EvalResult checked(const EvalResult& result, DType dtype) {

@@ -19,7 +19,7 @@ struct Run {
   std::function<EvalResult()> evaluate = {};
   /// Loads the weights, if need be. Returns their checksum, or nothing if they are random.
   std::function<std::string()> load = {};
-  /// Writes the model to a folder that does not exist yet.
+  /// Writes the model to a folder that does not exist yet. Every host calls it.
   std::function<void(const std::filesystem::path&)> save = {};
   /// Writes all of it but the weights, which are in fp32, to one that does. For any thread.
   std::function<void(const std::filesystem::path&)> write_model_files = {};

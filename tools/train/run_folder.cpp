@@ -89,20 +89,24 @@ void check_other_files(const TrainOptions& options) {
 
 }  // namespace
 
-RunFolder::RunFolder(const TrainOptions& options, Log log)
+RunFolder::RunFolder(const TrainOptions& options, Log log, Cluster& cluster)
     : path_(options.out),
       trace_(options.job.runtime.trace),
       product_(has_adapter(options) ? kAdapter : kModel),
       overwrites_(options.overwrite),
       resumes_(options.resume),
-      log_(std::move(log)) {
+      log_(std::move(log)),
+      cluster_(cluster) {
   if (!exists()) return;
-  check_writable(path_);
-  if (fs::is_regular_file(path_ / kMetrics)) lock();
-  record_ = find_record_to_resume(options);
-  check_contents();
-  check_other_files(options);
-  if (is_same_path(trace_, path_ / trace_.filename())) create_folder(path_);
+  cluster_.on_lead([&] {
+    check_writable(path_);
+    if (fs::is_regular_file(path_ / kMetrics)) lock();
+    record_ = find_record_to_resume(options);
+    check_contents();
+    check_other_files(options);
+    if (is_same_path(trace_, path_ / trace_.filename())) create_folder(path_);
+  });
+  record_ = cluster_.from_lead(record_);
 }
 
 void RunFolder::lock() {
@@ -166,7 +170,10 @@ void RunFolder::check_start(const Json& settings, const Json& identity) const {
 }
 
 void RunFolder::start(const Json& settings, const Json& identity, const Progress& progress) {
-  if (!exists()) return;
+  if (exists()) cluster_.on_lead([&] { open(settings, identity, progress); });
+}
+
+void RunFolder::open(const Json& settings, const Json& identity, const Progress& progress) {
   if (!lock_) {  // another run may have taken the folder while this one was loading
     create_folder(path_);
     lock();
@@ -227,11 +234,14 @@ void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {
 
 fs::path RunFolder::save(const std::function<void(const fs::path&)>& write, bool succeeded) {
   fs::path target = path_ / (succeeded ? product_ : product_ + kStopped);
-  publish_folder(target, write);
-  // Those are this run's own weights from an earlier step.
-  if (succeeded && !record_.is_null()) remove_whole(path_ / (product_ + kStopped));
-  if (const fs::path other = path_ / (product_ == kModel ? kAdapter : kModel); fs::exists(other))
-    say(log_.warning, "{} is not from this run", other.string());
+  cluster_.together([&] {
+    if (!cluster_.is_lead()) return write({});
+    publish_folder(target, write);
+    // Those are this run's own weights from an earlier step.
+    if (succeeded && !record_.is_null()) remove_whole(path_ / (product_ + kStopped));
+    if (const fs::path other = path_ / (product_ == kModel ? kAdapter : kModel); fs::exists(other))
+      say(log_.warning, "{} is not from this run", other.string());
+  });
   return target;
 }
 

@@ -7,18 +7,20 @@
 #include "rondo/core/disk.h"
 #include "rondo/core/file.h"
 #include "rondo/core/json.h"
+#include "rondo/runtime/hosts/cluster.h"
 #include "rondo/tools/train/checkpoint.h"
 
 namespace rondo {
 
 /// What a run writes: run.json, metrics.jsonl and model/ or adapter/. docs/runs.md describes them.
-/// With no `out`, it writes nothing.
+/// With no `out`, it writes nothing. Of several hosts only the lead writes, but all construct,
+/// `start` and `save` it together.
 class RunFolder {
  public:
   /// Throws unless the run may write its folder, its trace and its plan, and takes the lock of an
   /// older run there. It changes nothing, but creates the folder if the trace, which is opened
   /// before the run starts, is to lie in it.
-  RunFolder(const TrainOptions& options, Log log);
+  RunFolder(const TrainOptions& options, Log log, Cluster& cluster = Cluster::alone());
 
   bool exists() const { return !path_.empty(); }
   /// Of the checkpoint to resume from, or null.
@@ -42,6 +44,7 @@ class RunFolder {
 
  private:
   void lock();
+  void open(const Json& settings, const Json& identity, const Progress& progress);
   void check_contents() const;
   void add_line(const Json& line);
 
@@ -52,6 +55,7 @@ class RunFolder {
   bool overwrites_;
   bool resumes_;
   Log log_;
+  Cluster& cluster_;
   Json record_;
   std::optional<FileLock> lock_;
   std::optional<File> metrics_;

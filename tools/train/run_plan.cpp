@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "rondo/core/check.h"
+#include "rondo/core/numeric.h"
 #include "rondo/kernels/attention.h"
 #include "rondo/runtime/device_list.h"
 #include "rondo/tools/train/advice.h"
@@ -19,6 +20,9 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kLabelWidth = 10;
 constexpr std::size_t kLineWidth = 90;
+constexpr int kMostHosts = 4096;
+// Measured: what Open MPI adds to a process.
+constexpr std::size_t kMpiBytes = 16 << 20;
 
 Hardware hardware_of(const PlanOptions& options, std::size_t data_bytes) {
   const JobOptions& job = options.train.job;
@@ -31,15 +35,21 @@ Hardware hardware_of(const PlanOptions& options, std::size_t data_bytes) {
   if (job.runtime.ram > 0) machine.host_memory = job.runtime.ram;
   machine.host_memory_rate = options.ram_rate.value_or(machine.host_memory_rate);
   machine.upload_rate = machine.download_rate = options.link_rate.value_or(machine.upload_rate);
+  machine.network_rate = options.network_rate.value_or(machine.network_rate);
+  if (!is_named && options.hosts > 1) hardware.program_bytes += kMpiBytes;
   return hardware;
 }
 
 void check_machine(const PlanOptions& options) {
   for (const auto& [flag, rate] :
-       {std::pair{"--ram-rate", options.ram_rate}, std::pair{"--link-rate", options.link_rate}}) {
+       {std::pair{"--ram-rate", options.ram_rate}, std::pair{"--link-rate", options.link_rate},
+        std::pair{"--network-rate", options.network_rate}}) {
     RONDO_CHECK(!rate || (*rate >= 1e6 && *rate <= 1e15),
                 "{} is in GB/s, and must be from 0.001 to a million", flag);
   }
+  RONDO_CHECK(options.hosts >= 1 && options.hosts <= kMostHosts, "--hosts must be from 1 to {}",
+              kMostHosts);
+  RONDO_CHECK(options.hosts > 1 || !options.network_rate, "--network-rate needs --hosts");
   if (options.hardware.empty()) return;
   named_hardware(options.hardware, {});
   RONDO_CHECK(options.train.job.runtime.devices == "auto",
@@ -106,6 +116,15 @@ class Reporter {
          fmt::format("{:.3g} TFLOP/s a device ({}), links at {:g} GB/s, RAM at {:g} GB/s",
                      machine.flop_rate / 1e12, hardware.basis, machine.upload_rate / 1e9,
                      machine.host_memory_rate / 1e9));
+    if (options_.hosts == 1) return;
+    const std::size_t trained =
+        count_elements(forecaster_.decoder(scenario_.dtype()).tuned_parameters()) *
+        size_of(scenario_.dtype());
+    plan_.network_bytes = 2 * (trained - trained / options_.hosts);
+    line("hosts", fmt::format("{} like it, each sending {} a step at {:g} GB/s. Memory, tokens a "
+                              "step and stages are each host's.",
+                              options_.hosts, format_bytes(plan_.network_bytes),
+                              machine.network_rate / 1e9));
   }
 
   // From here on, a run that lacks only RAM is shown with enough.
@@ -135,9 +154,9 @@ class Reporter {
     plan_.rounds = forecast_.fits_device() ? forecast_.rounds() : 0;
     line("step",
          fmt::format("{}, {}{} tokens, in {}{} of up to {}{}, --update {}",
-                     count_of(scenario_.job.batch_size, "row"), has_data ? "on average " : "",
-                     with_commas(std::llround(survey.tokens)), has_data ? "up to " : "",
-                     count_of(plan_.micro_batches, "micro-batch", "es"),
+                     count_of(ceil_div(scenario_.job.batch_size, options_.hosts), "row"),
+                     has_data ? "on average " : "", with_commas(std::llround(survey.tokens)),
+                     has_data ? "up to " : "", count_of(plan_.micro_batches, "micro-batch", "es"),
                      with_commas(survey.largest.tokens),
                      plan_.rounds > 1 ? fmt::format(", in {} rounds", plan_.rounds) : "",
                      name_in(kUpdateNames, scenario_.update)));
@@ -249,8 +268,17 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
   const Hardware hardware = hardware_of(options, data_bytes);
   if (job.runtime.fp16_accumulation && hardware.kind == DeviceKind::cpu)
     say(log.warning, "{}", kNoFp16AccumulationOnCpu);
+  const bool uses_mpi =
+      hardware.kind == DeviceKind::cpu || run.hosts.collectives == Collectives::mpi;
   RunPlan plan = Reporter(options, folder, forecaster,
-                          {job, hardware, run.update, given, workloads, choose_optimizer(run)})
+                          {job,
+                           hardware,
+                           run.update,
+                           given,
+                           workloads,
+                           choose_optimizer(run),
+                           {0, std::vector(options.hosts, 1)},
+                           uses_mpi ? run.hosts.bucket_size : 0})
                      .run();
   if (run.save_plan.empty()) return plan;
   RONDO_CHECK(plan.plan.fused, "there is no plan for --save-plan, as the run does not fit.\n{}",

@@ -21,6 +21,9 @@ struct PlanOptions {
   /// the machine's too, and may be more than it has.
   std::optional<double> ram_rate = {};
   std::optional<double> link_rate = {};
+  /// So many such machines, and what each one's network carries each way, in bytes a second.
+  int hosts = 1;
+  std::optional<double> network_rate = {};
 };
 
 /// Times and speeds are predictions. If the run lacks only RAM, the figures are for a machine that
@@ -52,6 +55,8 @@ struct RunPlan {
   std::string text;
   /// With data.
   std::optional<std::size_t> checkpoint_bytes = {};
+  /// What each host sends in a step. Memory, too, is each host's; the speed is that of all.
+  std::size_t network_bytes = 0;
 };
 
 /// Downloads no weights, and allocates none. A run that does not fit is no error.

@@ -78,7 +78,17 @@ Saver::Saver(const Run& run, const TrainingState& state, const DiskNeeds& needs,
       log_(log),
       saved_step_(first_step) {}
 
+// It depends on the clock, so the lead decides.
 std::optional<Saver::Reason> Saver::reason_for(std::int64_t step, std::optional<double> eval_loss) {
+  Cluster& cluster = run_.trainee.cluster;
+  const std::optional<Reason> own =
+      cluster.is_lead() ? own_reason_for(step, eval_loss) : std::nullopt;
+  const Json reason = cluster.from_lead(own ? Json(*own) : Json());
+  return reason.is_null() ? std::nullopt : std::optional(reason.get<Reason>());
+}
+
+std::optional<Saver::Reason> Saver::own_reason_for(std::int64_t step,
+                                                   std::optional<double> eval_loss) {
   const bool is_last = step == run_.schedule.total_steps;
   if (options_.save_every > 0 && (step % options_.save_every == 0 || is_last)) return Reason::step;
   if (options_.keep_best && eval_loss) {
@@ -118,53 +128,85 @@ void Saver::save(const Progress& progress, Reason reason) {
 void Saver::collect(bool waits) {
   if (!saving_.valid() || has_begun()) return;
   if (!waits && saving_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
-  std::string problem;
   try {
-    saving_.get();
+    const std::string problem = saving_.get();
+    saved_step_ = saving_step_;
+    say(log_.info, "saved {}", checkpoint_folder(options_.out, saving_step_).string());
+    if (!problem.empty()) say(log_.warning, "{}", problem);
   } catch (const std::exception& error) {
-    problem = error.what();
+    say(log_.warning, "step {} was not saved: {}. {}", saving_step_, error.what(),
+        saved_step_ > 0 ? fmt::format("The checkpoint of step {} stays.", saved_step_)
+                        : "The run has no checkpoint yet.");
   }
   last_save_ = Clock::now();
-  const fs::path folder = checkpoint_folder(options_.out, saving_step_);
-  if (std::error_code error; fs::exists(folder, error)) {
-    saved_step_ = saving_step_;
-    say(log_.info, "saved {}", folder.string());
-    if (!problem.empty()) say(log_.warning, "{}", problem);
-    return;
-  }
-  say(log_.warning, "step {} was not saved: {}. {}", saving_step_, problem,
-      saved_step_ > 0 ? fmt::format("The checkpoint of step {} stays.", saved_step_)
-                      : "The run has no checkpoint yet.");
 }
 
-void Saver::write(std::unique_ptr<Snapshot> snapshot, std::int64_t step, Reason reason,
-                  std::future<Json> progress) const {
-  const fs::path folder = checkpoint_folder(options_.out, step);
-  // A disk that was filled would fail the run's other files too.
+// A disk that was filled would fail the run's other files too.
+void Saver::check_room(std::int64_t step, Reason reason) const {
   const std::uint64_t reserve = reason == Reason::step || reason == Reason::time ? needs_.model : 0;
   const std::uint64_t needed = needs_.checkpoint + (step < run_.schedule.total_steps ? reserve : 0);
-  if (const auto free = free_disk_bytes(folder); free && *free < needed) {
+  if (const auto free = free_disk_bytes(checkpoint_folder(options_.out, step));
+      free && *free < needed) {
     fail<Error>("{} has {} free, and the checkpoint{} would take {}", options_.out.string(),
                 format_bytes(*free), needed > needs_.checkpoint ? " and the model" : "",
                 format_bytes(needed));
   }
-  publish_folder(folder, [&](const fs::path& partial) {
-    fs::create_directories(partial);
-    const Json state = snapshot->write(partial);
-    snapshot.reset();
-    run_.write_model_files(partial);
-    Json record = {{"reason", name_in(kReasonNames, reason)},
-                   {"progress", progress.get()},
-                   {"settings", run_.settings},
-                   {"identity", run_.identity},
-                   {"snapshot", state}};
-    const std::vector<DType> dtypes = run_.saved_dtypes();
-    for (std::size_t i = 0; i < dtypes.size(); ++i)
-      record["saved_dtypes"][state_.parameters[i].name] = to_string(dtypes[i]);
-    write_record(partial, record);
-    folder_.sync();
-  });
-  if (reason != Reason::divergence) prune();
+}
+
+Json Saver::record_of(Reason reason, const Json& progress, const Json& snapshot) const {
+  Json record = {{"reason", name_in(kReasonNames, reason)},
+                 {"progress", progress},
+                 {"settings", run_.settings},
+                 {"identity", run_.identity},
+                 {"snapshot", snapshot}};
+  const std::vector<DType> dtypes = run_.saved_dtypes();
+  for (std::size_t i = 0; i < dtypes.size(); ++i)
+    record["saved_dtypes"][state_.parameters[i].name] = to_string(dtypes[i]);
+  return record;
+}
+
+std::string Saver::write(std::unique_ptr<Snapshot> snapshot, std::int64_t step, Reason reason,
+                         std::future<Json> progress) const {
+  constexpr Channel kChannel = Channel::saving;
+  Cluster& cluster = run_.trainee.cluster;
+  const fs::path folder = checkpoint_folder(options_.out, step);
+  const fs::path partial = partial_of(folder);
+  std::error_code ignored;
+  try {
+    cluster.on_lead(
+        [&] {
+          check_room(step, reason);
+          fs::remove_all(partial, ignored);
+        },
+        kChannel);
+    Json state;
+    cluster.together(
+        [&] {
+          const std::unique_ptr<Snapshot> held = std::move(snapshot);
+          fs::create_directories(partial);
+          state = held->write(partial);
+        },
+        kChannel);
+    for (const Json& checksums : cluster.gather(state["checksums"], kChannel))
+      state["checksums"].update(checksums);
+    cluster.on_lead(
+        [&] {
+          run_.write_model_files(partial);
+          write_record(partial, record_of(reason, progress.get(), state));
+          folder_.sync();
+          publish(partial, folder);
+        },
+        kChannel);
+  } catch (...) {
+    if (cluster.is_lead()) fs::remove_all(partial, ignored);
+    throw;
+  }
+  try {
+    if (cluster.is_lead() && reason != Reason::divergence) prune();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return {};
 }
 
 void Saver::prune() const {

@@ -23,7 +23,7 @@ void check_disk(const DiskNeeds& needs, const TrainOptions& options, std::int64_
 
 /// Writes a run's checkpoints beside its training, one at a time, and removes those that are not
 /// to be kept. A save that fails is a warning, and changes no other checkpoint. All of this is for
-/// the run's thread.
+/// the run's thread, and every host makes the same calls.
 class Saver {
  public:
   enum class Reason {
@@ -58,8 +58,12 @@ class Saver {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void write(std::unique_ptr<Snapshot> snapshot, std::int64_t step, Reason reason,
-             std::future<Json> progress) const;
+  std::optional<Reason> own_reason_for(std::int64_t step, std::optional<double> eval_loss);
+  void check_room(std::int64_t step, Reason reason) const;
+  /// Throws unless the checkpoint is in its place. Returns what went wrong after that.
+  std::string write(std::unique_ptr<Snapshot> snapshot, std::int64_t step, Reason reason,
+                    std::future<Json> progress) const;
+  Json record_of(Reason reason, const Json& progress, const Json& snapshot) const;
   void prune() const;
 
   const Run& run_;
@@ -71,7 +75,7 @@ class Saver {
   std::int64_t saved_step_;
   std::int64_t saving_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
-  std::future<void> saving_;
+  std::future<std::string> saving_;
   /// After `saving_`, whose end waits for a thread that waits for this.
   std::optional<std::promise<Json>> progress_;
 };

@@ -35,12 +35,14 @@ Json identity_of(Job& job, const TrainingData& all) {
     for (const char* key : {"base_model_name_or_path", "lora_dropout"}) own.erase(key);
   }
   if (all.eval) identity["eval_data"] = all.eval->checksum();
+  if (job.share().hosts() > 1) identity["hosts"] = job.share().devices;
   if (job.commit()) identity["commit"] = *job.commit();
   return identity;
 }
 
-TrainResult run_training(const TrainOptions& given, const Log& log,
-                         const std::shared_ptr<LanguageModel>& loaded) {
+TrainResult run_training(const TrainOptions& given, const Log& own_log,
+                         const std::shared_ptr<LanguageModel>& loaded, Cluster& cluster) {
+  const Log log = cluster.is_lead() ? own_log : Log();
   check_train_options(given);
   refuse_for_text(given.job.image_size.has_value(), "--image-size", given.job);
   refuse_for_text(given.augment.has_value(), "--augment", given.job);
@@ -48,9 +50,12 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   RONDO_CHECK(
       !given.out.empty() || (loaded && given.save_every == 0 && !given.resume && !given.keep_best),
       "--out is missing");
-  RunFolder folder(given, log);
+  check_same_options(cluster, given);
+  RunFolder folder(given, log, cluster);
   const TrainOptions options = with_stored_defaults(given, folder.record());
-  Job job(options.job, &options, log, loaded);
+  JobOptions own = options.job;
+  Membership member = take_place(cluster, options.hosts, own, own_log);
+  Job job(own, &options, log, loaded, std::move(member));
   const TrainingData data = read_training_data(options, job.data_context());
   ModelFiles& files = job.model().files();
   if (const auto text = read_chat_template(options.job.read)) files.set_chat_template(*text);
@@ -90,6 +95,12 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
   } else {
     run.settings["micro_batch_tokens"] = job.split().tokens;
   }
+  if (cluster.size() > 1) run.settings["bucket_size"] = options.hosts.bucket_size;
+  check_same_on_all(cluster,
+                    {{"the model's", run.identity["model"]},
+                     {"the data's", run.identity["data"]},
+                     {"the checksum of --eval-data", run.identity.value("eval_data", Json())}});
+  check_same_on_all(cluster, shared_part_of(run.settings));
   if (data.eval) run.evaluate = [&] { return job.evaluate(*data.eval); };
   run.load = [&] {
     job.load_weights(options.seed);
@@ -100,12 +111,26 @@ TrainResult run_training(const TrainOptions& given, const Log& log,
       base.push_back(named.parameter);
     return checksum_of_weights(job.pipeline(), base);
   };
-  run.save = [&](const std::filesystem::path& to) { job.model().save(to, options.save_dtype); };
+  run.save = [&](const std::filesystem::path& to) { job.save(to, options.save_dtype); };
   run.write_model_files = [&](const std::filesystem::path& to) {
     job.model().write_checkpoint_files(to);
   };
   run.saved_dtypes = [&] { return job.model().saved_dtypes(options.save_dtype); };
   return conduct(std::move(run), folder, options, log);
+}
+
+TrainResult train_on_hosts(TrainOptions options, const Log& log) {
+  const std::unique_ptr<Cluster> cluster = join_hosts(options);
+  if (!cluster->is_lead()) {
+    options.on_step = {};
+    options.on_eval = {};
+    options.save_plan.clear();
+  }
+  return telling_hosts(*cluster, [&] {
+    TrainResult result = run_training(options, log, nullptr, *cluster);
+    cluster->leave();
+    return result;
+  });
 }
 
 EvalResult run_evaluation(const JobOptions& options, const Log& log,
@@ -123,7 +148,14 @@ EvalResult run_evaluation(const JobOptions& options, const Log& log,
 }  // namespace
 
 TrainResult train(const TrainOptions& options, const Log& log) {
-  if (!images::is_image_job(options.job)) return run_training(options, log, nullptr);
+  if (!images::is_image_job(options.job)) {
+    return has_hosts(options) ? train_on_hosts(options, log)
+                              : run_training(options, log, nullptr, Cluster::alone());
+  }
+  RONDO_CHECK(!has_hosts(options),
+              "{} is an image model, which trains on one host. Start one process, or if each is to "
+              "be a run of its own, add --alone.",
+              options.job.model);
   RONDO_CHECK(!is_given(options.lora) && options.router_aux_loss_coef == 0,
               "LoRA and --router-aux-loss-coef are for language models, and {} is an image model. "
               "Leave them out.",
@@ -139,6 +171,9 @@ EvalResult evaluate(const JobOptions& options, const Log& log) {
 TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log) {
   RONDO_CHECK(std::ranges::any_of(model.parameters(), &Parameter::trainable),
               "all of the model's parameters are frozen. Load it as trainable.");
+  RONDO_CHECK(!has_hosts(options),
+              "a model in memory has all its masters, and so trains on one host. Name the model in "
+              "the options.");
   TrainOptions settled = options;
   adopt(*inside_of(model), settled.job);
   const AdapterConfig* adapter = inside_of(model)->adapter();
@@ -147,7 +182,7 @@ TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log) 
                   (rank > 0 && (options.lora.rank == 0 || options.lora.rank == rank)),
               "the model was loaded without that adapter. Give the LoRA options when loading it.");
   settled.lora = {.rank = rank};
-  return run_training(settled, log, inside_of(model));
+  return run_training(settled, log, inside_of(model), Cluster::alone());
 }
 
 EvalResult evaluate(const CausalLm& model, const JobOptions& options, const Log& log) {

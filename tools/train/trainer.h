@@ -14,6 +14,7 @@
 #include "rondo/optim/schedule.h"
 #include "rondo/runtime/plan.h"
 #include "rondo/runtime/runtime.h"
+#include "rondo/tools/train/hosts_options.h"
 #include "rondo/tools/train/read_options.h"
 #include "rondo/tools/train/rows.h"
 #include "rondo/tools/train/train_on.h"
@@ -150,6 +151,8 @@ struct TrainOptions {
   LoraOptions lora = {};
   /// For a mixture of experts: the weight of the router's balancing loss.
   double router_aux_loss_coef = 0;
+  /// Of several hosts, only the first logs, traces, and calls `on_step` and `on_eval`.
+  HostsOptions hosts = {};
 };
 
 struct TrainResult {
@@ -175,6 +178,9 @@ struct TrainResult {
   std::int64_t resumed_from = 0;
   /// The newest, if there is one.
   std::filesystem::path checkpoint = {};
+  /// This one's rank, and how many there were.
+  int host = 0;
+  int hosts = 1;
 };
 
 /// Everything that can be checked is checked before the run's folder is touched.
