@@ -9,7 +9,6 @@
 
 #include "rondo/core/check.h"
 #include "rondo/models/settings.h"
-#include "rondo/models/text/jinja/strings.h"
 
 namespace rondo {
 namespace {
@@ -22,11 +21,23 @@ bool matches(const tokens::Pattern& pattern, std::string_view name) {
   return is_found;
 }
 
+// Names are ASCII, and the pattern's own \w would not be Python's.
+std::string spell_word_characters(std::string_view python) {
+  std::string spelt;
+  bool is_in_class = false;
+  for (std::size_t i = 0; i < python.size(); ++i) {
+    const std::string_view item = python.substr(i, python[i] == '\\' ? 2 : 1);
+    i += item.size() - 1;
+    if (item == "[" || item == "]") is_in_class = item == "[";
+    spelt += item != "\\w" ? item : is_in_class ? "A-Za-z0-9_" : "[A-Za-z0-9_]";
+  }
+  return spelt;
+}
+
 // For whole names.
 tokens::Pattern compile(const Settings& settings, const char* key, const std::string& python) {
   try {
-    return tokens::Pattern(
-        fmt::format(R"(\A(?:{})\z)", jinja::replace_text(python, R"(\w)", "[A-Za-z0-9_]", -1)));
+    return tokens::Pattern(fmt::format(R"(\A(?:{})\z)", spell_word_characters(python)));
   } catch (const InputError& error) {
     settings.refuse(key, error.what());
   }
@@ -52,6 +63,10 @@ void refuse_unimplemented(const Settings& settings) {
                           "trainable_token_indices", "alora_invocation_tokens", "arrow_config"}) {
     const Json* value = settings.find(key);
     if (value != nullptr && *value != false && !value->empty()) settings.refuse(key, remedy);
+  }
+  for (const auto& [key, value] : settings.json().items()) {  // a later PEFT's variants
+    if (key.starts_with("use_") && key != "use_rslora" && value == true)
+      settings.refuse(key, remedy);
   }
   const Json* start = settings.find("init_lora_weights");
   if (start != nullptr && start->is_string() && *start != "gaussian" && *start != "eva" &&

@@ -19,6 +19,9 @@ constexpr const char* kPrefix = "base_model.model.";
 
 fs::path weights_in(const fs::path& folder) {
   std::error_code error;
+  RONDO_CHECK(!fs::exists(folder / "checkpoint.json", error),
+              "{0} is a checkpoint. Make an adapter of it with `rondo export {0} --out DIR`.",
+              folder.string());
   RONDO_CHECK(fs::exists(folder / kWeights, error) || !fs::exists(folder / "adapter_model.bin"),
               "{} has its weights only as a pickle, which Rondo does not read. Have PEFT save it "
               "with safe_serialization=True.",
@@ -36,6 +39,8 @@ const char* why_unused(std::string_view name) {
     return "Rondo takes LoRA on experts only as target_parameters. Have PEFT load it under "
            "transformers 5, and save it again.";
   }
+  if (has("mlp.gate.") || has("mlp.router."))
+    return "Rondo has no LoRA on a router. Merge this adapter with PEFT.";
   return "Is it for another base model, or was a key renamed?";
 }
 
@@ -93,6 +98,13 @@ void StoredAdapter::check(const std::vector<NamedParameter>& parameters) const {
 void StoredAdapter::load(const std::vector<NamedParameter>& parameters) const {
   for (const auto& [name, parameter] : parameters)
     load_tensor(reader_, *source_of(name), parameter);
+}
+
+void check_holds_no_adapter(const fs::path& folder) {
+  std::error_code error;
+  RONDO_CHECK(!fs::exists(folder / kAdapterConfig, error),
+              "{} holds an adapter, so a model will not be written there. Choose another folder.",
+              folder.string());
 }
 
 void write_adapter_config(const fs::path& folder, const AdapterConfig& config) {

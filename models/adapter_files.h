@@ -38,4 +38,7 @@ void write_adapter(const std::filesystem::path& folder, const AdapterConfig& con
                    std::vector<TensorSource> sources);
 void write_adapter_config(const std::filesystem::path& folder, const AdapterConfig& config);
 
+/// Before a model is written there: transformers would apply it.
+void check_holds_no_adapter(const std::filesystem::path& folder);
+
 }  // namespace rondo

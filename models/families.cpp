@@ -121,6 +121,12 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
         "{} holds an adapter, not a model. Give that to --adapter, and its base to --model.",
         adapter.string());
   }
+  RONDO_CHECK(!std::filesystem::exists(folder / "checkpoint.json") ||
+                  (std::filesystem::exists(folder / "model.safetensors") &&
+                   !std::filesystem::exists(folder / "adapter_config.json")),
+              "{0} is a checkpoint of an adapter, or of several hosts. Use `rondo export {0} --out "
+              "DIR` first.",
+              folder.string());
   for (const char* inner : {"model", "snapshots"}) {  // a run's folder, or one of the hub's cache
     RONDO_CHECK(std::filesystem::exists(path) || !std::filesystem::is_directory(folder / inner),
                 "{} has no config.json. Look for the model in {}.", folder.string(),

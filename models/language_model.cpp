@@ -1,9 +1,12 @@
 #include "rondo/models/language_model.h"
 
+#include <algorithm>
+
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
 #include "rondo/core/parameter_block.h"
 #include "rondo/core/storage.h"
+#include "rondo/models/adapter_config.h"
 
 namespace rondo {
 
@@ -22,6 +25,13 @@ LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype, c
   if (!recipe.adapter.empty()) {
     stored_adapter_.emplace(recipe.adapter).check(decoder_.tuned_parameters());
     files_.take_text_files(recipe.adapter);
+  }
+  if (adapter() != nullptr) {
+    RONDO_CHECK(
+        std::ranges::any_of(decoder_.tuned_parameters(), is_lora_name, &NamedParameter::name),
+        "the adapter has no LoRA, as it trains all its targets whole. Name less in "
+        "--train-modules, or train without LoRA.");
+    files_.pin_tokenizer_class();
   }
   // Before loading, this spares fp16 weights their fp32 master.
   for (const NamedParameter& named : decoder_.tuned_parameters())
@@ -73,6 +83,7 @@ void LanguageModel::save(const std::filesystem::path& folder, std::optional<DTyp
     write_adapter(folder, *adapter(), std::move(sources));
     files_.write_text_files(folder);
   } else {
+    check_holds_no_adapter(folder);
     write_safetensors_folder(folder, sources, kShardBytes);
     files_.write(folder, dtypes.front());
   }

@@ -198,6 +198,7 @@ class Merger {
 
 void write_merged(LanguageModel& model, const StoredWeights& base, std::optional<DType> dtype,
                   const std::filesystem::path& folder) {
+  check_holds_no_adapter(folder);
   Merger merger(model, base, dtype);
   write_safetensors_folder(folder, merger.sources(), kShardBytes);
   Json changes = Json::object();

@@ -6,6 +6,8 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/file.h"
+#include "rondo/core/numeric.h"
+#include "rondo/core/safetensors.h"
 #include "rondo/models/hub/cache.h"
 #include "rondo/models/rope.h"
 
@@ -118,7 +120,30 @@ DType declared_dtype_of(const fs::path& folder) {
   for (const auto& [dtype, name] : kTorchNames) {
     if (declared == name) return dtype;
   }
-  return settings.find("quantization_config") != nullptr ? DType::bf16 : DType::fp32;
+  if (settings.find("quantization_config") != nullptr) return DType::bf16;
+  try {
+    const SafetensorsReader reader = SafetensorsReader::open_folder(folder);
+    const auto largest = std::ranges::max_element(
+        reader.tensors(), {}, [](const StoredTensor& tensor) { return numel(tensor.shape); });
+    if (largest != reader.tensors().end() && is_compute_dtype(largest->dtype))
+      return largest->dtype;
+  } catch (const InputError&) {  // it has none yet, or loading them will say what is wrong
+  }
+  return DType::fp32;
+}
+
+bool has_tokenizer(const fs::path& folder) {
+  std::error_code error;
+  return fs::exists(folder / "tokenizer.json", error) &&
+         fs::exists(folder / "tokenizer_config.json", error);
+}
+
+void ModelFiles::pin_tokenizer_class() {
+  const auto file = contents_.find("tokenizer_config.json");
+  if (file == contents_.end() || config().value("model_type", Json()) != "mistral") return;
+  Json tokenizer = parse_json(file->second, (folder_ / file->first).string());
+  tokenizer["tokenizer_class"] = "PreTrainedTokenizerFast";
+  file->second = text_of(tokenizer);
 }
 
 Json ModelFiles::generation_config() const {
@@ -134,12 +159,12 @@ Json ModelFiles::generation_config() const {
 
 void ModelFiles::take_text_files(const fs::path& folder) {
   std::map<std::string, std::string> others = ModelFiles(folder).contents_;
-  const bool has_tokenizer = others.contains("tokenizer.json");
+  const bool has_own = has_tokenizer(folder);
   std::erase_if(others, [&](const auto& file) {
-    return file.first == kConfig || (!has_tokenizer && file.first != kGenerationConfig);
+    return file.first == kConfig || (!has_own && file.first != kGenerationConfig);
   });
   std::erase_if(contents_, [&](const auto& file) {
-    return has_tokenizer && file.first != kConfig && file.first != kGenerationConfig;
+    return has_own && file.first != kConfig && file.first != kGenerationConfig;
   });
   others.merge(contents_);
   contents_ = std::move(others);

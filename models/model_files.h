@@ -18,8 +18,12 @@ std::map<std::string, std::string> read_model_files(const std::filesystem::path&
 /// but a hub cache's blobs. RONDO_TRUST_LINKS=1 allows any link.
 void check_model_folder(const std::filesystem::path& folder);
 
-/// The dtype that a folder's config claims. Without one: bf16 beside MXFP4, and else fp32.
+/// The dtype that a folder's config claims. Without one: bf16 beside MXFP4, that of its largest
+/// tensor if it has weights, and else fp32.
 DType declared_dtype_of(const std::filesystem::path& folder);
+
+/// Whether an adapter's folder has a whole tokenizer, to use in place of its base's.
+bool has_tokenizer(const std::filesystem::path& folder);
 
 /// All of a model folder but its weights: configs, tokenizer and chat template. They are held in
 /// memory, so that saving after a long run does not depend on the folder still being there.
@@ -32,6 +36,9 @@ class ModelFiles {
   Json generation_config() const;
   /// An adapter's folder may have the tokenizer, template and stop tokens that it was trained with.
   void take_text_files(const std::filesystem::path& folder);
+  /// transformers passes over a Mistral's tokenizer class, which it cannot know in a folder with no
+  /// config.json. This names the class that it uses instead.
+  void pin_tokenizer_class();
   /// Makes generation stop at `id` too. Returns false if it did already.
   bool add_stop_token(std::int32_t id);
   /// In place of all that it had.

@@ -94,6 +94,7 @@ Names whole_modules(const std::vector<std::string>& given, const DecoderConfig& 
                 "as embed_tokens, lm_head, norm or input_layernorm.",
                 name);
   }
+  if (names.erase("norm") > 0) names.insert("model.norm");  // see add_other_norms
   if (has_tied) names.insert({"embed_tokens", "lm_head"});
   return names;
 }
@@ -111,8 +112,7 @@ AdapterConfig new_adapter(const Recipe& recipe, const DecoderConfig& config) {
                {"lora_dropout", lora.dropout.value_or(0)},
                {"bias", "none"}};
   add_targets(expand_targets(lora.targets, config), config, json);
-  Names whole = whole_modules(lora.train_modules, config);
-  if (whole.erase("norm") > 0) whole.insert("model.norm");  // see add_other_norms
+  const Names whole = whole_modules(lora.train_modules, config);
   json["modules_to_save"] = whole.empty() ? Json() : Json(whole);
   return {std::move(json), "the LoRA options"};
 }
@@ -175,6 +175,14 @@ AdapterConfig stored_adapter(const Recipe& recipe, DecoderConfig& config, const 
     config.tuning.unties_head =
         has_embedding != has_head || (has_head && !weights.suits_tied_head());
   }
+  for (const char* name : {"tokenizer.json", "chat_template.jinja"}) {
+    if (!log.warning || has_tokenizer(recipe.adapter) || !fs::exists(recipe.adapter / name))
+      continue;
+    log.warning(
+        fmt::format("{} is not used without both tokenizer.json and tokenizer_config.json beside "
+                    "it. The base's is.",
+                    (recipe.adapter / name).string()));
+  }
   // Models of one shape, such as a base and its tuned version, differ only by name.
   const Json base = json.value("base_model_name_or_path", Json());
   if (base.is_string() && base != "" && log.warning &&
@@ -234,9 +242,7 @@ DecoderConfig read_tuned_config(const fs::path& folder, const Recipe& recipe, co
 }
 
 fs::path text_folder_of(const fs::path& folder, const Recipe& recipe) {
-  std::error_code error;
-  const bool has_own =
-      !recipe.adapter.empty() && fs::exists(recipe.adapter / "tokenizer.json", error);
+  const bool has_own = !recipe.adapter.empty() && has_tokenizer(recipe.adapter);
   return fs::absolute(has_own ? recipe.adapter : folder);
 }
 

@@ -156,6 +156,34 @@ TEST(Generate, WithAnAdapterAsWithTheMergedModel) {
   EXPECT_EQ(generate(options).at(0).ids, expected);
 }
 
+TEST(Generate, LeavesNoPartOfAPromptOutAndNoAnswerIn) {
+  std::string warnings;
+  const auto length = [&](const char* row, const std::string& system = {}) {
+    GenerateOptions options = sixteen_of(family("llama2"));
+    options.job.rows.add_json(row);
+    options.system = system;
+    options.max_new_tokens = 1;
+    return generate(options, {.warning = [&](auto text) { warnings += text; }})[0].prompt_tokens;
+  };
+  const std::int64_t asked = length(R"({"question": "Hello"})");
+  EXPECT_EQ(length(R"({"prompt": "Hello", "response": null})"), asked);
+  EXPECT_EQ(length(R"({"prompt": "Hello", "context": "a b c"})"),
+            length(R"({"question": "Hello\n\na b c"})"));
+  EXPECT_EQ(length(R"({"prompt": 42, "system": ""})", "Be brief"),
+            length(R"({"prompt": "42", "system": "Be brief"})"));
+  EXPECT_EQ(warnings, "");
+  EXPECT_EQ(length(R"({"instruction": "Hello", "output": "A", "text": "Hello A", "id": 1})"),
+            asked);
+  EXPECT_THAT(warnings, testing::AllOf(HasSubstr("`text`"), HasSubstr("`id`")));
+  EXPECT_THROW(length(R"({"input_ids": [1]})", "Be brief"), InputError);
+
+  const TempDir scratch;
+  write_file(scratch / "prompts.txt", "One\nTwo\nThree\n");
+  const Outcome outcome = run_rondo({"generate", "--model", family("llama2"), "--devices", "cpu",
+                                     "--data", scratch / "prompts.txt", "--max-new-tokens", "1"});
+  EXPECT_EQ(std::ranges::count(outcome.out, '\n'), 3) << outcome.err;
+}
+
 TEST(Generate, FromTheCommandLine) {
   const Json greedy = greedy_of("yi");
   const auto run = [](const Arguments& more) {

@@ -5,6 +5,7 @@
 
 #include "rondo/core/file.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/models/language_model.h"
 #include "rondo/models/stored_weights.h"
 #include "rondo/runtime/pipeline.h"
 #include "rondo/tests/support/devices.h"
@@ -276,6 +277,71 @@ TEST_F(Lora, RefusesWhatDoesNotFitAndSaysWhy) {
   write_file(copy / kWeights, bytes.replace(bytes.find("v_proj.lora_B"), 1, "w"));
   EXPECT_THAT(refusal(base, {{"adapter", copy}}),
               AllOf(HasSubstr("w_proj.lora_B"), HasSubstr("renamed")));
+}
+
+TEST_F(Lora, TokenizesWithItsAdapterAsItWasTrained) {
+  const fs::path rows = scratch_ / "train.jsonl";
+  write_file(
+      rows,
+      R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}
+{"text": "a</s>b <s>c"})");
+  const fs::path model = family("mistral");
+  const TrainResult result =
+      tune(model, {{"data", rows}, {"lora-rank", "4"}, {"lr", "0"}, {"train-modules", "norm"}});
+  const double expected = loss_of(model, {}, scratch_.path());
+  EXPECT_NEAR(loss_of(model, result.model, scratch_.path()), expected, 1e-5);
+
+  fs::remove(result.model / "tokenizer_config.json");
+  EXPECT_NEAR(loss_of(merged(model, result.model, {}), {}, scratch_.path()), expected, 1e-5);
+  EXPECT_NO_THROW(train(options_for(
+      model,
+      {{"adapter", result.model}, {"train-modules", "norm"}, {"out", scratch_ / "further"}})));
+}
+
+TEST_F(Lora, NeverWritesOverAnAdapterThatItReadsOrBesideOne) {
+  const fs::path model = family("llama2");
+  const fs::path adapter = tune(model, {{"lora-rank", "4"}, {"save-every", "4"}}).model;
+  const auto refuses = [](const char* cause) {
+    return testing::ThrowsMessage<InputError>(HasSubstr(cause));
+  };
+  EXPECT_THAT(
+      [&] {
+        train(options_for(model, {{"adapter", adapter}, {"overwrite", "true"}}));
+      },
+      refuses("its own --adapter"));
+  EXPECT_THAT(
+      [&] {
+        merge_adapter({model, model / "adapter", adapter, {}, true});
+      },
+      refuses("holds an adapter"));
+  EXPECT_THAT([&] { loss_of(model, out_ / "checkpoints/step-4", model); }, refuses("rondo export"));
+  EXPECT_THAT([&] { loss_of(out_ / "checkpoints/step-4", {}, model); }, refuses("rondo export"));
+  fs::rename(adapter, scratch_ / "new.partial");
+  EXPECT_THAT(
+      [&] {
+        merge_adapter({model, scratch_ / "new.partial", scratch_ / "new"});
+      },
+      refuses("is being merged"));
+  EXPECT_THAT(
+      [&] {
+        tune(model, {{"lora-rank", "4"}, {"train-modules", "layers"}});
+      },
+      refuses("has no LoRA"));
+}
+
+TEST_F(Lora, ReadsPythonsPatternsAndAnUndeclaredDtype) {
+  const ModelCopy model("../families/llama2");
+  fs::copy(family("llama2") / "adapter", model.path() / "adapter");
+  const auto load = [&] {
+    return load_causal_lm(model.path(),
+                          {.dtype = DType::fp32, .adapter = model.path() / "adapter"});
+  };
+  const std::size_t narrow = inside_of(load())->decoder().weight_bytes();
+  model.patch_config({{"dtype", nullptr}, {"torch_dtype", nullptr}});
+  Json config = read_json_object(model.path() / "adapter/adapter_config.json");
+  config["target_modules"] = R"([\w.]+\.\w+_proj)";
+  write_file(model.path() / "adapter/adapter_config.json", config.dump());
+  EXPECT_EQ(inside_of(load())->decoder().weight_bytes(), narrow);
 }
 
 TEST_F(Lora, WarnsThatAFrozenHeadMayNotLearnANewStopToken) {

@@ -23,7 +23,7 @@ void run_generate(GenerateOptions options, bool json) {
     options.on_text = [](std::int64_t /*index*/, std::string_view piece) { print_text(piece); };
   }
   options.on_result = [&](const Generation& result) {
-    if (streams && (!result.text.empty() || options.prompt)) return print_result("\n");
+    if (streams && result.has_text) return print_result("\n");
     Json object = {{"ids", result.ids},
                    {"text", result.text},
                    {"prompt_tokens", result.prompt_tokens},

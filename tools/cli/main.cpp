@@ -366,6 +366,7 @@ void add_merge_flags(CLI::App& command, MergeOptions& options) {
   flags.path("--adapter", "DIR", options.adapter, "A PEFT LoRA adapter for it")->required();
   flags.path("--out", "DIR", options.out, "The merged model's folder")->required();
   flags.choice("--save-dtype", kDTypeNames, options.save_dtype, "[each tensor's own]");
+  add_thread_flag(flags, options.threads);
   flags.toggle("--overwrite", options.overwrite, "Replace the model that is in --out");
 }
 
@@ -377,6 +378,8 @@ void add_generate_flags(CLI::App& command, GenerateOptions& options) {
   add_tuning_flags(command, options.job, nullptr);
   add_device_flags(command, options.job);
   add_host_flags(command, options.job);
+  options.job.read.document = Document::line;
+  command.get_option("--document")->description("What a prompt is in plain text [line]");
   command.get_option("--batch-size")->description("Prompts at a time [16]");
   for (const char* flag : {"--train-on", "--max-length", "--split-turns", "--data-cache", "--trace",
                            "--fp16-accumulation", "--micro-batch-tokens", "--micro-batches"})

@@ -12,38 +12,73 @@ namespace {
 
 constexpr const char* kStandIn = "?";
 
-// The row as one to train on, whose answer is a stand-in.
-void complete_row(Json& row, const Columns& columns, const PromptStyle& style) {
-  if (!row.is_object()) return;
-  std::map<std::string_view, std::string> keys;
-  FieldSet fields;
-  for (const auto& [key, value] : row.items()) {
-    const std::string_view field = columns.meaning_of(key).field;
-    if (field.empty() || (keys.contains(field) && value.is_null())) continue;
-    keys[field] = key;
-    if (!value.is_null()) fields.insert(field);
+// Makes a row one to train on, whose answer is a stand-in.
+class Completer {
+ public:
+  Completer(Json& row, const Columns& columns) : row_(row), columns_(columns) {
+    for (const auto& [key, value] : row.items()) {
+      const Columns::Meaning meaning = columns.meaning_of(key);
+      if (meaning.field.empty() || (has(meaning.field) && meaning.rank != meaning.renamed))
+        continue;
+      keys_[meaning.field] = key;
+      wants_text_ |= meaning.field == "text" && meaning.rank == meaning.renamed;
+    }
   }
-  const std::vector<const RowShape*> shapes = columns.shapes_of(fields);
-  if (shapes.empty()) return;
-  const RowShape& shape = *shapes.front();
-  const auto at = [&](std::string_view field) -> Json& {
-    return row[keys.try_emplace(field, field).first->second];
-  };
-  const auto as_message = [](const Json& text) {
-    return Json::array({{{"role", "user"}, {"content", text}}});
-  };
 
-  const bool is_chat = style.chat || !style.system.empty();
-  if (!shape.question.empty()) at(shape.content) = kStandIn;
-  if (is_chat && shape.kind == RowKind::completion && at("prompt").is_string() &&
-      at("prompt") != "")
-    at("prompt") = as_message(at("prompt"));
-  if (is_chat && shape.kind == RowKind::document && at("text") != "") {
-    const Json messages = as_message(std::exchange(at("text"), nullptr));
-    at("messages") = messages;
+  // Returns a warning, if it has one.
+  std::string complete(const PromptStyle& style) {
+    const RowShape& shape = choose_shape();
+    const bool is_chat = style.chat || !style.system.empty();
+    RONDO_CHECK(!is_chat || shape.kind != RowKind::ids,
+                "`input_ids` are used as they are, so they do not go with --chat or --system");
+    if (!shape.question.empty()) at(shape.content) = kStandIn;
+    if (is_chat && shape.kind == RowKind::completion && !at("prompt").is_array())
+      at("prompt") = as_message(at("prompt"));
+    if (is_chat && shape.kind == RowKind::document) {
+      const Json messages = as_message(std::exchange(at("text"), nullptr));
+      at("messages") = messages;
+    }
+    if (!style.system.empty() && !has("system")) at("system") = style.system;
+    if (shape.question.empty() || !has("text")) return {};
+    at("text") = nullptr;
+    return "with the field `text`, which is not used, as it may hold the answer";
   }
-  if (!style.system.empty() && !fields.contains("system")) at("system") = style.system;
-}
+
+ private:
+  static Json as_message(const Json& text) {
+    return Json::array(
+        {{{"role", "user"}, {"content", text.is_number() ? Json(text.dump()) : text}}});
+  }
+  Json& at(std::string_view field) { return row_[keys_.try_emplace(field, field).first->second]; }
+  bool has(std::string_view field) const {
+    const auto key = keys_.find(field);
+    return key != keys_.end() && !row_[key->second].is_null() && row_[key->second] != "";
+  }
+
+  // By the columns that are named, so that an empty answer changes nothing.
+  const RowShape& choose_shape() const {
+    FieldSet named;
+    for (const auto& entry : keys_) named.insert(entry.first);
+    std::vector<const RowShape*> shapes = columns_.shapes_of(named);
+    std::erase_if(shapes, [&](const RowShape* shape) {
+      return !has(shape->question.empty() ? shape->content : shape->question);
+    });
+    RONDO_CHECK(!shapes.empty(),
+                "the row has no prompt. Expected `prompt`, `question`, `instruction`, `messages`, "
+                "`text` or `input_ids`. Name another with --column prompt=NAME.");
+    const bool is_asked = !named.contains("completion") &&
+                          (has("input") || has("context") || has("system") || has("history"));
+    return **std::ranges::min_element(shapes, {}, [&](const RowShape* shape) {
+      if (shape->kind == RowKind::document) return wants_text_ ? -1 : 2;
+      return shape->kind == RowKind::completion && is_asked ? 1 : 0;
+    });
+  }
+
+  Json& row_;
+  const Columns& columns_;
+  std::map<std::string_view, std::string> keys_;
+  bool wants_text_ = false;
+};
 
 }  // namespace
 
@@ -53,12 +88,17 @@ std::vector<Prompt> read_prompts(const DataSource& source, const DataOptions& op
   const RowEncoder encoder(options, columns);
   std::vector<Prompt> prompts;
   std::int64_t rows = 0;
+  std::map<std::string, std::int64_t> warnings;
+  const auto complete = [&](Json& row) {
+    if (row.is_object()) ++warnings[Completer(row, columns).complete(style)];
+  };
   const auto add = [&](const RawRow& row, const std::string& origin) {
     if (options.on_progress) options.on_progress();
     try {
       RONDO_CHECK(row.problem.empty(), "{}: {}", origin, row.problem);
-      prompts.push_back(encoder.encode_prompt(
-          row.json, origin, [&](Json& parsed) { complete_row(parsed, columns, style); }));
+      prompts.push_back(encoder.encode_prompt(row.json, origin, complete));
+      for (const std::string& warning : std::exchange(prompts.back().warnings, {}))
+        ++warnings[warning];
       prompts.back().index = rows;
     } catch (const UnusableModel&) {
       throw;
@@ -84,6 +124,9 @@ std::vector<Prompt> read_prompts(const DataSource& source, const DataOptions& op
     }
   }
   RONDO_CHECK(!prompts.empty(), "{} has no prompt. Give a file with rows.", source.name());
+  warnings.erase("");
+  for (const auto& [warning, count] : warnings)
+    say(log.warning, "{} {}", count_of(count, "prompt"), warning);
   return prompts;
 }
 

@@ -17,6 +17,8 @@ struct Prompt {
   /// It went through the chat template, whose turns may end with a token of their own.
   bool is_chat = false;
   std::optional<std::int32_t> end_of_turn_id = {};
+  /// See Example.
+  std::vector<std::string> warnings = {};
 };
 
 /// See GenerateOptions.

@@ -58,6 +58,11 @@ Sequence labelled(std::vector<std::int32_t> ids, std::span<const EncodedChat::An
   return sequence;
 }
 
+void warn_of_unread(const ChatTemplate& chat, std::vector<std::string>& warnings) {
+  for (const std::string& name : chat.unread_variables())
+    warnings.push_back(fmt::format("given `{:.60}`, which the chat template never reads", name));
+}
+
 template <class Encode>
 auto with_origin(std::string_view json, std::string_view origin, const Encode& encode) {
   try {
@@ -129,7 +134,8 @@ class RowEncoder::Model {
   Prompt encode_prompt(Example example) {
     RONDO_CHECK(!example.is_passed_over, "the prompt is empty, or has the weight 0");
     if (example.kind == RowKind::ids) return {.ids = std::move(example.input_ids)};
-    Prompt prompt{.is_chat = example.kind == RowKind::conversation};
+    Prompt prompt{.is_chat = example.kind == RowKind::conversation,
+                  .warnings = std::move(example.warnings)};
     if (prompt.is_chat) {
       const ChatTemplate chat = chat_template(example);
       jinja::Items& messages = example.conversation.messages;
@@ -137,6 +143,7 @@ class RowEncoder::Model {
       RONDO_CHECK(!messages.empty(), "`{}` has no message to answer", example.field);
       prompt.ids = chat.encode_prompt(example.conversation);
       prompt.end_of_turn_id = chat.end_of_turn_id();
+      warn_of_unread(chat, prompt.warnings);
     } else {
       prompt.ids = text_encoder().encode_start(example.kind == RowKind::document ? example.text
                                                                                  : example.prompt);
@@ -215,9 +222,7 @@ class RowEncoder::Model {
       row.warnings.push_back(
           fmt::format("with `{}`, which the chat template ignores, so it is not trained on", key));
     }
-    for (const std::string& name : chat.unread_variables())
-      row.warnings.push_back(
-          fmt::format("given `{:.60}`, which the chat template never reads", name));
+    warn_of_unread(chat, row.warnings);
     if (!row.end_of_turn_id) {
       row.warnings.emplace_back(
           "whose last answer the chat template ends with no special token, so the model may not "

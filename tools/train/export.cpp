@@ -78,6 +78,7 @@ void write_model(const fs::path& checkpoint, const Json& record,
     write_adapter(out, AdapterConfig::read(checkpoint), std::move(sources));
     return ModelFiles(checkpoint).write_text_files(out);
   }
+  check_holds_no_adapter(out);
   write_safetensors_folder(out, sources, kShardBytes);
   if (record.at("settings").contains("image_size")) {
     replace_file(out / "config.json", read_file(checkpoint / "config.json"));

@@ -19,7 +19,9 @@ class Continuation {
         rules_(rules),
         first_row_(first_row),
         ids_(prompt.ids),
-        result_{prompt.index, std::ssize(prompt.ids)} {}
+        result_{.index = prompt.index,
+                .prompt_tokens = std::ssize(prompt.ids),
+                .has_text = rules.tokenizer.has_value()} {}
 
   Decoding::Sequence sequence() const { return {ids_, first_row_}; }
   bool has_ended() const {

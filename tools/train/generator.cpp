@@ -54,9 +54,20 @@ DataSource source_of(const GenerateOptions& options) {
   return source;
 }
 
-GenerationRules rules_of(const GenerateOptions& options, LanguageModel& model) {
+GenerationRules rules_of(const GenerateOptions& options, LanguageModel& model, const Log& log) {
   constexpr double kTransformersTopK = 50;
-  const Json json = model.files().generation_config();
+  Json json = model.files().generation_config();
+  if (json.value("top_k", Json()) == -1) json["top_k"] = 0;  // vLLM's way of turning it off
+  const Json neutral = {{"min_p", 0},
+                        {"num_beams", 1},
+                        {"typical_p", 1},
+                        {"no_repeat_ngram_size", 0},
+                        {"suppress_tokens", Json::array()},
+                        {"bad_words_ids", Json::array()}};
+  for (const auto& [key, value] : neutral.items()) {
+    if (const Json own = json.value(key, value); !own.is_null() && own != value)
+      say(log.warning, "generation_config.json has `{}`, which Rondo does not apply", key);
+  }
   const Settings given(json, "generation_config.json: ");
   const bool samples = given.flag("do_sample", false) || options.top_k || options.top_p;
   GenerationRules rules{
@@ -89,6 +100,11 @@ void describe(const GenerationRules& rules, std::span<const Prompt> prompts,
           : fmt::format(", repetition penalty {}", sampling.repetition_penalty));
   if (rules.options.prompt && !prompts.front().is_chat)
     say(log.info, "the prompt is continued as it is; --chat has it answered as a user's message");
+  if (const auto plain = std::ranges::count(prompts, false, &Prompt::is_chat);
+      plain > 0 && !data_of(rules.options.job).empty()) {
+    say(log.info, "{} of {} prompts are continued as they are, with no chat template", plain,
+        prompts.size());
+  }
   const std::int64_t longest = bounds_of(prompts, 1, rules.options.max_new_tokens).cache_rows;
   if (longest > model.config().max_positions) {
     say(log.warning, "a prompt and --max-new-tokens make {} tokens, and the model was made for {}",
@@ -171,7 +187,7 @@ std::vector<Generation> run_generation(const GenerateOptions& options, const Log
   if (!job.read.template_time) data.read.template_time = std::time(nullptr);
   const std::vector<Prompt> prompts =
       read_prompts(source_of(options), data, {options.chat, options.system}, log);
-  const GenerationRules rules = rules_of(options, *model);
+  const GenerationRules rules = rules_of(options, *model, log);
   const Fit fit = fit_batches(options, *model, is_loaded, prompts, device.get());
   if (fit.batch_size < std::min(job.batch_size, std::ssize(prompts)))
     say(log.info, "to fit in memory, the batches have {}", count_of(fit.batch_size, "prompt"));

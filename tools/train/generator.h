@@ -23,6 +23,8 @@ struct Generation {
   std::string text;
   /// It ended with a stop token, and not at `max_new_tokens`.
   bool has_stopped = false;
+  /// The model has a tokenizer.
+  bool has_text = false;
 };
 
 struct GenerateOptions {

@@ -15,15 +15,17 @@ void merge_adapter(const MergeOptions& options, const Log& log) {
   const ModelDestination destination(options.out, options.overwrite, options.save_dtype);
   const Recipe recipe{.model = options.model, .adapter = options.adapter, .is_frozen = true};
   check_recipe(recipe);
-  ThreadPool threads;
+  ThreadPool threads(options.threads);
   const ThreadPool::Scope scope(threads);
   Stop stop({});
   LanguageModel model(fetch_text_files(options.model, stop, log), DType::fp32, recipe, log);
   for (const std::filesystem::path& source : {model.folder(), options.adapter}) {
     std::error_code absent;
-    RONDO_CHECK(!std::filesystem::equivalent(source, options.out, absent),
+    RONDO_CHECK(!std::filesystem::equivalent(source, options.out, absent) &&
+                    !std::filesystem::equivalent(
+                        source, partial_of((options.out / "").parent_path()), absent),
                 "{} is being merged, so it will not be overwritten. Choose another --out.",
-                options.out.string());
+                source.string());
   }
   const StoredWeights base =
       model.match_weights(fetch_weights(options.model, model.folder(), stop, log), log);

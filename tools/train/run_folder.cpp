@@ -82,6 +82,9 @@ void check_other_files(const TrainOptions& options) {
                   "the run itself writes {}. Choose another {}.", entry.string(), flag);
     }
   }
+  RONDO_CHECK(!is_same_path(options.job.adapter / "", options.out / kAdapter / ""),
+              "the run would write over its own --adapter, {}. Choose another --out.",
+              options.job.adapter.string());
   RONDO_CHECK(!is_same_path(trace, options.save_plan),
               "--trace and --save-plan are both {}. Choose another for one of them.",
               trace.string());

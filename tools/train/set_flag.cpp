@@ -170,7 +170,9 @@ constexpr SharedFlag<JobOptions> kBaseFlags[] = {
 
 constexpr SharedFlag<TrainOptions> kTuningFlags[] = {
     {"lora-rank", "N", "Train a new adapter of this rank, on a frozen base",
-     SETS(to.lora.rank = given.count())},
+     SETS(RONDO_CHECK(given.count() > 0,
+                      "--lora-rank must be at least 1. For no adapter, leave it out.");
+          to.lora.rank = given.count())},
     {"lora-alpha", "X", "Its scale is this over the rank [twice the rank]",
      SETS(to.lora.alpha = given.number())},
     {"lora-dropout", "X", "On its input [0]", SETS(to.lora.dropout = given.number())},

@@ -224,6 +224,7 @@ struct MergeOptions {
   /// By default each tensor keeps its own.
   std::optional<DType> save_dtype = {};
   bool overwrite = false;
+  int threads = 0;
 };
 
 /// What `rondo merge` does: writes a model folder with the adapter folded in.
