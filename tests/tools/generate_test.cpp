@@ -219,7 +219,7 @@ TEST(Generate, FromTheCommandLine) {
       {{"--prompt", "\xFF"}, "not UTF-8"},
       {{"--prompt", "a", "--top-p", "0"}, "--top-p"},
       {{"--prompt", "a", "--temperature", "-1"}, "--temperature"},
-      {{"--data", folder / "rows.jsonl"}, "rows.jsonl, line 1: the prompt is empty"}};
+      {{"--data", folder / "rows.jsonl"}, "rows.jsonl, line 1: the row has no prompt"}};
   for (const auto& [flags, cause] : refusals) {
     const Outcome outcome = run(flags);
     EXPECT_EQ(outcome.status, 2);

@@ -159,7 +159,7 @@ TEST_F(OnHosts, MatchPyTorchOverNcclAndGetMpisBits) {
 // With one row a step the others add zeros, so dividing the optimizer must change no bit.
 TEST_F(OnHosts, UpdateTheirShardsAsOneHostWouldAndResumeOnAnyNumber) {
   const Ranks cases = {{"--dtype", "bf16", "--moments", "int8", "--update", "async"},
-                       {"--dtype", "fp16", "--optimizer", "nadam", "--loss-scale", "524288"},
+                       {"--dtype", "fp16", "--optimizer", "nadam"},
                        {"--dtype", "bf16", "--optimizer", "adafactor"},
                        {"--dtype", "bf16", "--lora-rank", "4"}};
   for (const Arguments& own : cases) {
@@ -223,7 +223,7 @@ class OnHostsWithSignals : public OnHosts {
           &program != &all.back()
               ? ""
               : fmt::format(
-                    R"(until [ -d "$0" ]; do sleep 0.01; done; kill -{} $!; [ {} != STOP ] || {{ sleep 5; kill -KILL $!; }};)",
+                    R"(until [ -d "$0" ] || ! kill -0 $!; do sleep 0.01; done; kill -{} $!; [ {} != STOP ] || {{ sleep 5; kill -KILL $!; }};)",
                     name, name);
       program = Arguments{"bash", "-c", R"("$@" & )" + sends + R"( wait $!; echo "status $?" >&2)",
                           checkpoint(2)} +
@@ -237,7 +237,7 @@ class OnHostsWithSignals : public OnHosts {
     return count;
   }
 
-  Arguments endless_ = {"--steps",        "1000000", "--save-every", "2",
+  Arguments endless_ = {"--steps",        "1000000", "--save-every", "2", "--keep", "100",
                         "--host-timeout", "3",       "--resume"};
 };
 
