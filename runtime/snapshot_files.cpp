@@ -154,11 +154,14 @@ void read_snapshot(const fs::path& folder, const Json& record, const Sinks& sink
     stranger = name;
     break;
   }
+  const SnapshotFiles whole = snapshot_files(std::nullopt);
+  const std::string& file =
+      stranger.find('/') == std::string::npos ? whole.weights : whole.optimizer;
   RONDO_CHECK(
       stranger.empty(),
       "{} and this run differ in {}. Resume with the model, --dtype, --update and optimizer "
       "that it was saved with.",
-      folder.string(), stranger);
+      (record.contains(kShapes) ? folder : folder / file).string(), stranger);
 }
 
 std::vector<TensorSource> weights_in_snapshot(const fs::path& folder, const Json& record) {

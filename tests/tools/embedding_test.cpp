@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "rondo/core/check.h"
@@ -462,6 +463,9 @@ TEST_F(CApi, FillsInOnlyWhatItKnowsOfANewerStruct) {
 TEST_F(CApi, HasEveryFlagThatTheCommandHasForLanguageModels) {
   const std::string help = test::run_rondo({"train", "--help"}).out;
   const std::string help_of_plan = test::run_rondo({"plan", "--help"}).out;
+  // A model in memory trains on one host.
+  const std::set<std::string> lacking = {"model",       "config",      "json",        "alone",
+                                         "collectives", "bucket-size", "host-timeout"};
   int flags = 0;
   for (std::size_t at = 0; (at = help.find("\n  --", at)) != help.npos;) {
     at += 5;
@@ -469,7 +473,7 @@ TEST_F(CApi, HasEveryFlagThatTheCommandHasForLanguageModels) {
     if (help_of_plan.find("\n  --" + name) == help.npos) continue;
     rondo_options_set(options, name.c_str(), "");
     EXPECT_EQ(std::string_view(rondo_last_error()).starts_with("there is no option"),
-              name == "model" || name == "config" || name == "json")
+              lacking.contains(name))
         << name;
     ++flags;
   }
