@@ -41,6 +41,19 @@ void publish(const fs::path& partial, const fs::path& target) {
   sync_folder(parent);
 }
 
+TemporaryFolder::TemporaryFolder() {
+  std::string name = fs::temp_directory_path() / "rondo-XXXXXX";
+  if (::mkdtemp(name.data()) == nullptr)
+    fail<Error>("{}: cannot create: {}. Set TMPDIR to another folder.", name,
+                std::generic_category().message(errno));
+  path_ = name;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
 void publish_folder(const fs::path& target, const std::function<void(const fs::path&)>& write) {
   const fs::path partial = partial_of(target);
   std::error_code ignored;

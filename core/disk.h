@@ -41,6 +41,20 @@ std::optional<std::uint64_t> free_disk_bytes(const std::filesystem::path& path);
 /// Of all the files under a folder, or 0 if there is none.
 std::uint64_t bytes_under(const std::filesystem::path& folder);
 
+/// A new folder among the system's temporary files, which goes with this object.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
 /// An exclusive lock on a file, which ends with this object or with its process.
 class FileLock {
  public:

@@ -14,7 +14,7 @@ namespace rondo {
 namespace {
 
 void fill(const Parameter& parameter, RandomKey key) {
-  constexpr std::int64_t kElementsPerPiece = 16384;
+  constexpr std::int64_t kDrawsPerPiece = 16384;
   ParameterState& state = state_of(parameter);
   const Initializer initializer = state.initializer;
   const FloatSource draw = [&](std::int64_t begin, std::int64_t count, float* out) {
@@ -37,7 +37,7 @@ void fill(const Parameter& parameter, RandomKey key) {
   if (packing_of(parameter) != nullptr) {
     write_packed(parameter, draw);
   } else {
-    parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+    parallel_for(numel(state.shape), kDrawsPerPiece, [&](std::int64_t begin, std::int64_t end) {
       std::vector<float> values(end - begin);
       draw(begin, end - begin, values.data());
       write_weights(parameter, begin, end - begin, values.data(), DType::fp32);

@@ -91,11 +91,14 @@ Tensor attend(const Tensor& qkv, const Tensor& offsets, std::int64_t max_length,
   return out;
 }
 
+void store_rows(const Tensor& cache, const Tensor& slots, const Tensor& rows) {
+  launch(ScatterRows{rows.dtype(), address_of(rows), address_of<std::int32_t>(slots),
+                     address_of(cache), rows.size(0), cache.size(0), cache.size(1)});
+}
+
 void store_keys(const Tensor& cache, const Tensor& qkv, const Tensor& slots, Heads heads) {
   check_cache(cache, qkv, slots, heads);
-  const Tensor rows = slice(qkv, 1, std::int64_t{heads.query} * heads.size);
-  launch(ScatterRows{qkv.dtype(), address_of(rows), address_of<std::int32_t>(slots),
-                     address_of(cache), rows.size(0), cache.size(0), cache.size(1)});
+  store_rows(cache, slots, slice(qkv, 1, std::int64_t{heads.query} * heads.size));
 }
 
 Tensor attend_to_cache(const Tensor& qkv, const Tensor& cache, const Tensor& slots,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rondo/core/elementwise.h"
+#include "rondo/kernels/decoder_ops.h"
 #include "rondo/kernels/embedding.h"
 #include "rondo/kernels/matmul.h"
 #include "rondo/kernels/operands.h"
@@ -20,6 +21,7 @@ struct Operands {
 struct Wanted {
   Tensor dx;       // zeroed
   Tensor dweight;  // fp32, added to
+  /// One number, or one for each row.
   Tensor upstream;
 };
 
@@ -50,6 +52,8 @@ Tensor run_chunks(const Operands& operands, const Wanted& wanted) {
   const std::int64_t chunk = rows_per_chunk(count, width);
   const std::int64_t slice = classes_per_slice(dtype, classes);
 
+  const std::int64_t upstream_stride =
+      wanted.upstream.defined() && wanted.upstream.rank() > 0 ? 1 : 0;
   Tensor losses = empty({count}, DType::fp32);
   const Tensor gathered = empty({chunk, width}, dtype);
   const Tensor logits = empty({chunk, stride}, dtype);
@@ -68,11 +72,11 @@ Tensor run_chunks(const Operands& operands, const Wanted& wanted) {
             .c = address_of(logits),
             .c_stride = stride,
             .c_dtype = dtype});
-    launch(CrossEntropyRows{dtype, address_of(logits),
-                            address_of<std::int32_t>(operands.targets) + first,
-                            address_of<float>(losses) + first, size, classes, stride,
-                            wanted.dx.defined() || wanted.dweight.defined(), operands.scale,
-                            address_of<float>(wanted.upstream)});
+    launch(CrossEntropyRows{
+        dtype, address_of(logits), address_of<std::int32_t>(operands.targets) + first,
+        address_of<float>(losses) + first, size, classes, stride,
+        wanted.dx.defined() || wanted.dweight.defined(), operands.scale,
+        address_of<float>(wanted.upstream) + first * upstream_stride, upstream_stride});
     if (wanted.dweight.defined()) {
       matmul({.dtype = dtype,
               .m = classes,
@@ -110,10 +114,17 @@ Tensor zero_gradient_of(const Tensor& x) {
   return requires_grad(x) ? zeros(x.shape(), x.dtype()) : Tensor();
 }
 
-}  // namespace
+void record_late(const Operands& operands, Tensor& result) {
+  record({&operands.x, &operands.weight}, {&result}, [operands](Gradients& gradients) {
+    const Wanted late{zero_gradient_of(operands.x), gradients.sink(1, operands.weight),
+                      gradients.of_output()};
+    run_chunks(operands, late);
+    gradients.add(0, late.dx);
+  });
+}
 
-Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& rows,
-                            const Tensor& targets, const CrossEntropyOptions& options) {
+void check_operands(const Operands& operands) {
+  const auto& [x, weight, rows, targets, scale] = operands;
   constexpr std::string_view kName = "linear_cross_entropy";
   check_floats(kName, x, {&weight});
   RONDO_CHECK(x.rank() == 2 && weight.rank() == 2 && weight.size(1) == x.size(1),
@@ -123,7 +134,23 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   check_indices(kName, "rows", rows);
   check_indices(kName, "targets", targets);
   check_shape(kName, "targets", targets, rows.shape());
+}
+
+}  // namespace
+
+Tensor linear_row_losses(const Tensor& x, const Tensor& weight, const Tensor& rows,
+                         const Tensor& targets) {
+  const Operands operands{x, weight, rows, targets, 1};
+  check_operands(operands);
+  Tensor losses = run_chunks(operands, {});
+  record_late(operands, losses);
+  return losses;
+}
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& rows,
+                            const Tensor& targets, const CrossEntropyOptions& options) {
   Operands operands{x, weight, rows, targets, options.scale};
+  check_operands(operands);
 
   // Gradients can be made now only if there is a parameter's sink to put the weight's in.
   const auto& weight_variable = TensorParts::variable(weight);
@@ -147,12 +174,7 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
       gradients.add(0, dx);
     });
   } else {
-    record({&x, &weight}, {&loss}, [operands](Gradients& gradients) {
-      const Wanted late{zero_gradient_of(operands.x), gradients.sink(1, operands.weight),
-                        gradients.of_output()};
-      run_chunks(operands, late);
-      gradients.add(0, late.dx);
-    });
+    record_late(operands, loss);
   }
   return loss;
 }

@@ -6,7 +6,7 @@
 namespace rondo {
 
 /// Each row's log-sum-exp less its target's logit; NaN where the target is out of range. If asked,
-/// then overwrites the logits with (softmax - one-hot) * scale * upstream[0].
+/// then overwrites the logits with (softmax - one-hot) * scale * its upstream.
 struct CrossEntropyRows {
   DType dtype;
   void* logits;  // [rows, stride], of which `classes` columns count; the rest may hold anything
@@ -16,6 +16,8 @@ struct CrossEntropyRows {
   bool write_gradient;
   float scale;
   const float* upstream;  // on the device; null means 1
+  /// 1 if each row has its own.
+  std::int64_t upstream_stride = 0;
 
   void cpu() const;
   void cuda(CudaStream& stream) const;

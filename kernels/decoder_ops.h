@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rondo/core/packed_weights.h"
+#include "rondo/kernels/delta_heads.h"
 #include "rondo/kernels/ops.h"
 
 // The ops that only the model families use, on the terms of ops.h.
@@ -30,10 +31,34 @@ Tensor attend(const Tensor& qkv, const Tensor& offsets, std::int64_t max_length,
 // A cache is [rows, 2 * heads.key_value * heads.size], and holds each sequence's keys and values in
 // a run of rows. `slots` gives each token's row. No gradient flows through one.
 
+/// cache[slots[i]] = rows[i].
+void store_rows(const Tensor& cache, const Tensor& slots, const Tensor& rows);
 void store_keys(const Tensor& cache, const Tensor& qkv, const Tensor& slots, Heads heads);
 /// A token at position p attends to its own row of the cache, and the p before that.
 Tensor attend_to_cache(const Tensor& qkv, const Tensor& cache, const Tensor& slots,
                        const Tensor& positions, Heads heads, const AttentionOptions& options);
+
+/// A causal convolution of each column of x [tokens, width], within each sequence. The last row of
+/// `weight` [taps, width] is for the token itself.
+Tensor short_conv(const Tensor& x, const Tensor& weight, const Tensor& positions);
+
+/// For generation; see DeltaRuleForward.
+struct CarriedState {
+  Tensor states = {};
+  Tensor places = {};
+  bool continues = false;
+};
+
+/// The gated delta rule, on the sequences of `attention`. Each value head has a state S, which
+/// starts as 0. With the token's query q and key k at length 1, and its fp32 gates [tokens, heads]:
+///
+///     S <- exp(log_decay) S       S <- S + beta k' (v - k S)       out = q S / sqrt(key_size)
+Tensor delta_rule(const Tensor& qkv, const Tensor& log_decays, const Tensor& betas,
+                  const Tensor& offsets, DeltaHeads heads, const CarriedState& carried = {});
+
+/// `linear_cross_entropy` for each of the rows, in fp32. Backward makes the logits again.
+Tensor linear_row_losses(const Tensor& x, const Tensor& weight, const Tensor& rows,
+                         const Tensor& targets);
 
 /// int32 [tokens, count]: the experts with each token's largest `scores` [tokens, experts], from
 /// the largest down. Of those that tie, the first comes first. NaN counts as the lowest.

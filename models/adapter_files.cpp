@@ -6,6 +6,7 @@
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
 #include "rondo/core/numeric.h"
+#include "rondo/models/composite.h"
 #include "rondo/models/decoder_config.h"
 #include "rondo/models/stored_weights.h"
 
@@ -50,7 +51,8 @@ StoredAdapter::StoredAdapter(const fs::path& folder)
     : file_(weights_in(folder)), reader_(SafetensorsReader::open_file(file_)) {}
 
 const StoredTensor* StoredAdapter::find(const std::string& name) const {
-  return reader_.find(kPrefix + name);
+  const StoredTensor* tensor = reader_.find(kPrefix + name);
+  return tensor != nullptr ? tensor : reader_.find(kPrefix + published_name(name));
 }
 
 bool StoredAdapter::suits_tied_head() const {

@@ -5,14 +5,12 @@
 #include "rondo/core/module.h"
 #include "rondo/models/decoder_config.h"
 
-// A decoder's blocks hand on a map, and change its "hidden". Attention reads "positions", "offsets"
-// and "max_length". In generation it also finds a "cache" and the tokens' "slots" there, and
-// without "offsets" it attends to that.
+// A decoder's blocks hand on a map, and change its "hidden". mixers.h has its other entries.
 
 namespace rondo {
 
 /// The block's layers, for the module at `path`. With experts, which may be many gigabytes,
-/// attention is a layer of its own, and the first.
+/// the mixer is a layer of its own, and the first.
 std::vector<std::shared_ptr<Layer>> make_block(const DecoderConfig& config,
                                                const BlockConfig& block, const std::string& path);
 

@@ -27,8 +27,9 @@ const std::shared_ptr<LanguageModel>& inside_of(const CausalLm& model) { return 
 CausalLm load_causal_lm(const std::string& folder_or_id, const LoadOptions& options) {
   DType dtype = options.dtype.value_or(DType::fp32);
   if (!options.dtype && find_cuda_devices().count > 0) dtype = DType::bf16;
-  const Recipe recipe{folder_or_id, options.adapter, options.lora, options.quantize,
-                      !options.trainable};
+  const Recipe recipe{folder_or_id,      options.adapter,    options.lora,
+                      options.quantize,  !options.trainable, /*stays_narrow=*/false,
+                      options.add_tokens};
   check_recipe(recipe);
   // The config comes first, so that a model that cannot run is refused before its weights download.
   auto model = std::make_shared<LanguageModel>(

@@ -34,6 +34,8 @@ struct LoadOptions {
   LoraOptions lora = {};
   /// Needs an adapter, or `trainable` off.
   Quantize quantize = Quantize::none;
+  /// A file of new tokens, one on each line. Their rows start as the mean of the others.
+  std::filesystem::path add_tokens = {};
 };
 
 /// A handle to a language model in host memory; docs/models.md lists the families. It takes the

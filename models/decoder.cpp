@@ -6,10 +6,13 @@
 #include <string>
 
 #include "rondo/core/parameter_block.h"
+#include "rondo/core/reporting_loss.h"
 #include "rondo/kernels/decoder_ops.h"
 #include "rondo/models/adapter_config.h"
 #include "rondo/models/balancing.h"
 #include "rondo/models/blocks.h"
+#include "rondo/models/norm_weight.h"
+#include "rondo/models/pairs.h"
 
 namespace rondo {
 namespace {
@@ -30,8 +33,8 @@ class TokenEmbedding final : public Layer {
     Value::Map output{{"hidden", table.plain().defined()
                                      ? embedding(table.plain(), ids, padding_id_)
                                      : to_dtype(embedding(table.narrow(), ids), table.dtype())}};
-    for (const char* key :
-         {"positions", "offsets", "max_length", "slots", kExpertCounts, kExpertCosts}) {
+    for (const char* key : {"positions", "offsets", "max_length", "slots", "places", "last_tokens",
+                            "one_each", kExpertCounts, kExpertCosts}) {
       if (const Value* entry = find_entry(input, key)) output.emplace_back(key, *entry);
     }
     return output;
@@ -45,7 +48,8 @@ class TokenEmbedding final : public Layer {
 class FinalNorm final : public Layer {
  public:
   explicit FinalNorm(const DecoderConfig& config)
-      : weight_(add_parameter("weight", {config.hidden_size}, {.mean = 1})),
+      : weight_(config,
+                add_parameter("weight", {config.hidden_size}, NormWeight::initializer(config))),
         eps_(config.norm_eps) {}
 
   Value forward(const Value& input) const override {
@@ -57,11 +61,11 @@ class FinalNorm final : public Layer {
   }
 
  private:
-  Parameter weight_;
+  NormWeight weight_;
   float eps_;
 };
 
-class NextTokenLoss final : public Loss {
+class NextTokenLoss final : public ReportingLoss {
  public:
   NextTokenLoss(const DecoderConfig& config, const Parameter& embedding_weight)
       : weight_(config.tied_head && !config.tuning.unties_head
@@ -71,7 +75,8 @@ class NextTokenLoss final : public Loss {
 
   const Parameter& weight() const { return weight_; }
 
-  Tensor forward(const Value& output, const Value& labels) const override {
+  Value report(const Value& output, const Value& labels) const override {
+    if (has_pairs(labels)) return compare_pairs(output.tensor(), weight_, labels);
     const bool is_alone = !output.is_map();
     const Tensor loss = linear_cross_entropy(
         (is_alone ? output : output["hidden"]).tensor(), weight_, labels["rows"].tensor(),
@@ -99,8 +104,9 @@ class Logits final : public Layer {
 // Of frozen parameters that are fused, the first of which has that name.
 std::optional<WeightFormat> format_for(const std::string& name, const std::vector<Parameter>& parts,
                                        const DecoderConfig& config, DType dtype) {
-  const bool is_stack = parts[0].shape().size() == 3;
-  const bool is_projection = is_stack || name.ends_with("_proj.weight");
+  const bool is_stack = parts[0].shape().size() == 3 && name.find(".experts.") != std::string::npos;
+  const bool is_projection = is_stack || name.ends_with("_proj.weight") ||
+                             (name.find(".in_proj_") != std::string::npos && !is_lora_name(name));
   if (!is_projection && name != kEmbeddingName && name != kHeadName) return std::nullopt;
   if (is_stack && config.experts.are_mxfp4) return WeightFormat::mxfp4;
   const auto has_whole_blocks = [&](const Parameter& part) {
@@ -134,7 +140,7 @@ Decoder::Decoder(const DecoderConfig& config, DType dtype) {
   layers_.push_back(embedding);
   for (std::size_t i = 0; i < config.blocks.size(); ++i) {
     const std::string path = "model.layers." + std::to_string(i);
-    attending_.push_back(layers_.size());
+    mixing_layers_.push_back(layers_.size());
     for (std::shared_ptr<Layer>& layer : make_block(config, config.blocks[i], path))
       layers_.push_back(add_module(path, std::move(layer)));
   }
@@ -154,10 +160,6 @@ Decoder::Decoder(const DecoderConfig& config, DType dtype) {
   }
   pack_frozen(all, config, dtype);
   lay_out(modules(), dtype);
-}
-
-bool Decoder::attends(std::size_t layer) const {
-  return std::ranges::binary_search(attending_, layer);
 }
 
 Modules Decoder::modules() const {

@@ -14,8 +14,8 @@ class Decoder final : public Module {
 
   /// The embedding, the blocks and the final norm, which returns a tensor [tokens, hidden_size].
   const Layers& layers() const { return layers_; }
-  /// Whether that one of the layers has attention.
-  bool attends(std::size_t layer) const;
+  /// For each block, which of the layers has its mixer.
+  const std::vector<std::size_t>& mixing_layers() const { return mixing_layers_; }
   /// The head fused with the cross-entropy.
   const std::shared_ptr<const Loss>& loss() const { return loss_; }
   /// The head alone, which returns whole logits.
@@ -32,7 +32,7 @@ class Decoder final : public Module {
 
  private:
   Layers layers_;
-  std::vector<std::size_t> attending_;
+  std::vector<std::size_t> mixing_layers_;
   std::shared_ptr<const Loss> loss_;
   std::shared_ptr<const Layer> head_;
   std::vector<NamedParameter> tuned_;

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "rondo/core/dtype.h"
+#include "rondo/kernels/delta_heads.h"
 #include "rondo/kernels/head_layout.h"
 
 namespace rondo {
@@ -28,6 +31,8 @@ struct ExpertsConfig {
   bool normalizes = true;
   /// The folder holds them in MXFP4.
   bool are_mxfp4 = false;
+  /// Of an MLP that every token uses too, through a gate of its own. 0 for none.
+  std::int64_t shared_width = 0;
 };
 
 /// What sets one block apart from the others.
@@ -35,6 +40,14 @@ struct BlockConfig {
   bool has_experts = false;
   /// How many keys a query sees. 0 for all before it.
   std::int64_t window = 0;
+  /// It has a DeltaNet in place of attention.
+  bool is_linear = false;
+};
+
+/// Tokens that a run adds to the tokenizer.
+struct NewTokens {
+  std::int64_t first_id = 0;
+  std::vector<std::string> texts = {};
 };
 
 /// What a run makes of a model, beyond its config.json.
@@ -50,6 +63,11 @@ struct Tuning {
   bool uses_nf4 = false;
   /// Of the router's balancing loss.
   double balancing_coefficient = 0;
+  /// Its rows are pairs; see pairs.h.
+  bool compares_pairs = false;
+  NewTokens new_tokens;
+  /// Set if `vocab_size` has outgrown the folder's weights, which have so many rows.
+  std::optional<std::int64_t> stored_vocab_size;
 };
 
 /// A pre-norm decoder with RoPE, grouped-query attention, and a gated MLP or a mixture of them.
@@ -59,6 +77,7 @@ struct DecoderConfig {
   std::int64_t intermediate_size = 0;
   std::vector<BlockConfig> blocks;
   Heads heads;
+  /// For the start of a head, or all of it.
   std::vector<float> inverse_frequencies;
   float rope_scale = 1;
   float norm_eps = 0;
@@ -67,6 +86,12 @@ struct DecoderConfig {
   bool mlp_bias = false;
   bool qk_norm = false;
   bool attention_sinks = false;
+  /// Each query head comes with a gate for its result.
+  bool gated_attention = false;
+  /// See NormWeight.
+  bool norms_less_one = false;
+  DeltaHeads delta_heads;
+  std::int64_t conv_taps = 0;
   bool tied_head = false;
   ExpertsConfig experts;
   /// The token whose embedding is not trained through the look-up, or -1.
@@ -76,6 +101,7 @@ struct DecoderConfig {
   std::int64_t max_positions = 0;
   Tuning tuning;
 
+  bool has_linear_blocks() const { return std::ranges::any_of(blocks, &BlockConfig::is_linear); }
   std::int64_t blocks_with_experts() const {
     std::int64_t count = 0;
     for (const BlockConfig& block : blocks) count += block.has_experts ? 1 : 0;

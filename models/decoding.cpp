@@ -17,10 +17,12 @@ Layers device_layers(const Decoder& decoder) {
 Decoding::Needs Decoding::needs(const Decoder& decoder, const DecoderConfig& config, DType dtype,
                                 const DecodingBounds& bounds) {
   const std::shared_ptr<Device> device = make_shape_only_device();
-  Decoding trial(decoder, config, dtype, device, bounds.cache_rows, SIZE_MAX);
+  Decoding trial(decoder, config, dtype, device, bounds, SIZE_MAX);
   Needs needs{.weights = WeightCarousel::least_bytes(trial.layers_)};
-  for (const Tensor& cache : trial.caches_)
-    needs.cache += cache.defined() ? aligned_size(cache.bytes()) : 0;
+  for (const std::optional<Value>& cache : trial.caches_) {
+    for (const Tensor& part : tensors_of(cache.value_or(Value())))
+      needs.cache += aligned_size(part.bytes());
+  }
   const std::size_t before = device->bytes_in_use();
   const std::vector<std::int32_t> ids(bounds.tokens);
   std::vector<Sequence> sequences(bounds.sequences, {std::span(ids).first(1), 0});
@@ -32,7 +34,8 @@ Decoding::Needs Decoding::needs(const Decoder& decoder, const DecoderConfig& con
 }
 
 Decoding::Decoding(const Decoder& decoder, const DecoderConfig& config, DType dtype,
-                   std::shared_ptr<Device> device, std::int64_t cache_rows, std::size_t weight_room)
+                   std::shared_ptr<Device> device, const DecodingBounds& bounds,
+                   std::size_t weight_room)
     : decoder_(decoder),
       hidden_size_(config.hidden_size),
       dtype_(dtype),
@@ -41,11 +44,37 @@ Decoding::Decoding(const Decoder& decoder, const DecoderConfig& config, DType dt
       allocator_(device_ ? static_cast<Allocator&>(*device_) : host_allocator_),
       layers_(device_layers(decoder)),
       weights_(layers_, device_.get(), stream_, weight_room),
-      caches_(layers_.size()) {
-  const Shape shape = {cache_rows, 2L * config.heads.key_value * config.heads.size};
-  for (std::size_t i = 0; i < layers_.size(); ++i) {
-    if (decoder.attends(i + 1)) caches_[i] = allocate_tensor(allocator_, stream_, shape, dtype);
+      caches_(layers_.size()),
+      taps_(config.conv_taps) {
+  const auto rows = [&](std::int64_t count, std::int64_t width, DType of) {
+    return allocate_tensor(allocator_, stream_, {count, width}, of);
+  };
+  const DeltaHeads& heads = config.delta_heads;
+  for (std::size_t block = 0; block < config.blocks.size(); ++block) {
+    std::optional<Value>& cache = caches_[decoder.mixing_layers()[block] - 1];
+    if (config.blocks[block].is_linear) {
+      cache = Value::List{rows(bounds.sequences, heads.state_size(), DType::fp32),
+                          rows(bounds.sequences, taps_ * heads.qkv_width(), dtype)};
+    } else {
+      cache = rows(bounds.cache_rows, 2L * config.heads.key_value * config.heads.size, dtype);
+    }
   }
+}
+
+// For DeltaNets. A sequence's "last_tokens" count from 1, with 0 for those before its start.
+Value Decoding::describe_places(const Value& input, std::span<const Sequence> sequences,
+                                std::span<const std::int32_t> offsets) const {
+  std::vector<std::int32_t> places;
+  std::vector<std::int32_t> last_tokens;
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    places.push_back(sequences[i].place);
+    for (auto token = static_cast<std::int32_t>(offsets[i + 1] - taps_); token < offsets[i + 1];
+         ++token)
+      last_tokens.push_back(token < offsets[i] ? 0 : token + 1);
+  }
+  return input.with("places", Tensor::from(places))
+      .with("last_tokens", Tensor::from(last_tokens))
+      .with("one_each", Tensor::from(std::vector(offsets.begin(), offsets.end())));
 }
 
 Value Decoding::embed(const Value& input) {
@@ -63,8 +92,7 @@ Value Decoding::run_layer(std::size_t index, const Value& input) {
   PassState pass;
   const Context context(stream_, allocator_,
                         {.bindings = weights_.bindings(index), .pass = &pass, .is_decoding = true});
-  return layers_[index]->forward(caches_[index].defined() ? input.with("cache", caches_[index])
-                                                          : input);
+  return layers_[index]->forward(caches_[index] ? input.with("cache", *caches_[index]) : input);
 }
 
 Tensor Decoding::run(std::span<const Sequence> sequences, bool is_start) {
@@ -89,6 +117,7 @@ Tensor Decoding::run(std::span<const Sequence> sequences, bool is_start) {
                            {"positions", Tensor::from(positions)},
                            {"slots", Tensor::from(slots)}};
   if (is_start) value = value.with("offsets", Tensor::from(offsets)).with("max_length", longest);
+  if (taps_ > 0) value = describe_places(value, sequences, offsets);
 
   const Context context(stream_, allocator_);
   const auto on_device = [&](const Tensor& tensor) {

@@ -32,13 +32,15 @@ class Decoding {
 
   /// `weight_room` is what the weights may take of the device.
   Decoding(const Decoder& decoder, const DecoderConfig& config, DType dtype,
-           std::shared_ptr<Device> device, std::int64_t cache_rows, std::size_t weight_room);
+           std::shared_ptr<Device> device, const DecodingBounds& bounds, std::size_t weight_room);
 
   struct Sequence {
     /// All of its tokens so far.
     std::span<const std::int32_t> ids;
     /// Its place in the cache.
     std::int64_t first_row;
+    /// Its number, below the bounds' `sequences`.
+    std::int32_t place = 0;
   };
   // Both return each sequence's next logits, in fp32 on the host.
   Tensor start(std::span<const Sequence> sequences) { return run(sequences, true); }
@@ -55,6 +57,8 @@ class Decoding {
   };
 
   Tensor run(std::span<const Sequence> sequences, bool is_start);
+  Value describe_places(const Value& input, std::span<const Sequence> sequences,
+                        std::span<const std::int32_t> offsets) const;
   Value embed(const Value& input);
   Value run_layer(std::size_t index, const Value& input);
 
@@ -69,8 +73,10 @@ class Decoding {
   /// All but the embedding, and then the head.
   Layers layers_;
   WeightCarousel weights_;
-  /// For each of them that attends.
-  std::vector<Tensor> caches_;
+  /// For each of them that has a mixer.
+  std::vector<std::optional<Value>> caches_;
+  /// Of DeltaNets' convolutions, or 0.
+  std::int64_t taps_;
 };
 
 }  // namespace rondo

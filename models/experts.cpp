@@ -7,6 +7,7 @@
 #include "rondo/kernels/decoder_ops.h"
 #include "rondo/models/adapter_config.h"
 #include "rondo/models/balancing.h"
+#include "rondo/models/norm_weight.h"
 #include "rondo/models/projections.h"
 
 namespace rondo {
@@ -82,8 +83,14 @@ class ExpertsLayer final : public Layer {
         router_(add_parameter(is_gpt_oss() ? "mlp.router.weight" : "mlp.gate.weight",
                               {experts_.count, config.hidden_size},
                               {.stddev = config.initializer_stddev})),
-        norm_(add_parameter("post_attention_layernorm.weight", {config.hidden_size}, {.mean = 1})) {
+        norm_(config, add_parameter("post_attention_layernorm.weight", {config.hidden_size},
+                                    NormWeight::initializer(config))) {
     if (is_gpt_oss()) router_bias_ = add_parameter("mlp.router.bias", {experts_.count}, {});
+    if (experts_.shared_width == 0) return;
+    shared_ = &add_module("mlp.shared_expert",
+                          GatedMlp(config, path + ".mlp.shared_expert", experts_.shared_width));
+    shared_gate_ = &add_module("mlp", Projections(config, path + ".mlp", config.hidden_size,
+                                                  {{"shared_expert_gate", 1}}, false));
   }
 
   Value forward(const Value& input) const override {
@@ -97,8 +104,10 @@ class ExpertsLayer final : public Layer {
     const Value output = add_balancing_terms(input, scores, routing.mask);
 
     // The weights are applied before the last product, so its bias needs them too.
-    const Tensor residual =
+    Tensor residual =
         is_gpt_oss() ? add(x.sum, matmul(to_dtype(weights, x.sum.dtype()), down_.bias())) : x.sum;
+    if (shared_ != nullptr)
+      residual = residual + sigmoid((*shared_gate_)(x.normed)) * (*shared_)(x.normed);
     Tensor copies = gate_up_(spread_to_experts(x.normed, routing), routing, gate_up_.bias());
     copies = expert_gate(copies, routing, weights, is_gpt_oss() ? Gate::clamped : Gate::plain);
     return output.with("hidden", collect_from_experts(down_(copies, routing), routing, residual));
@@ -110,7 +119,11 @@ class ExpertsLayer final : public Layer {
   ExpertsConfig experts_;
   float eps_;
   const ExpertProjections &gate_up_, &down_;
-  Parameter router_, norm_, router_bias_;
+  Parameter router_;
+  NormWeight norm_;
+  Parameter router_bias_;
+  const GatedMlp* shared_ = nullptr;
+  const Projections* shared_gate_ = nullptr;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/kernels/heads.h"
+#include "rondo/models/composite.h"
 #include "rondo/models/families/family.h"
 #include "rondo/models/rope.h"
 
@@ -102,7 +103,8 @@ std::int32_t read_padding_id(const Settings& settings, std::int64_t vocab_size) 
 
 TokenLimits read_token_limits(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "config.json";
-  const Json json = std::filesystem::exists(path) ? read_json_object(path) : Json::object();
+  const Json json =
+      std::filesystem::exists(path) ? text_config_of(read_json_object(path)) : Json::object();
   const Settings settings(json, path.string() + ": ");
   std::int64_t max_positions = INT32_MAX;
   for (const Family* family : kFamilies) {
@@ -132,7 +134,7 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
                 "{} has no config.json. Look for the model in {}.", folder.string(),
                 (folder / inner).string());
   }
-  const Json json = read_json_object(path);
+  const Json json = text_config_of(read_json_object(path));
   const Settings settings(json, path.string() + ": ");
   const Family& family = find_family(settings);
   refuse_unimplemented(settings);
@@ -140,7 +142,7 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
   DecoderConfig config;
   config.vocab_size = settings.count("vocab_size");
   config.hidden_size = settings.count("hidden_size");
-  config.intermediate_size = settings.count("intermediate_size");
+  config.intermediate_size = settings.count("intermediate_size", family.intermediate_size);
   const std::int64_t blocks = settings.count("num_hidden_layers");
   if (blocks > kMaxBlocks)
     settings.refuse("num_hidden_layers", fmt::format("expected at most {}", kMaxBlocks));
@@ -155,7 +157,7 @@ DecoderConfig read_decoder_config(const std::filesystem::path& folder) {
   }
   config.heads = read_heads(settings, family, config.hidden_size);
   config.max_positions = settings.count("max_position_embeddings", family.max_positions);
-  Rope rope = read_rope(settings, config.heads.size, config.max_positions);
+  Rope rope = read_rope(settings, config.heads.size, config.max_positions, family.rotated_share);
   config.inverse_frequencies = std::move(rope.inverse_frequencies);
   config.rope_scale = rope.scale;
   config.norm_eps = static_cast<float>(settings.number("rms_norm_eps", family.norm_eps));

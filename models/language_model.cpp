@@ -7,6 +7,7 @@
 #include "rondo/core/parameter_block.h"
 #include "rondo/core/storage.h"
 #include "rondo/models/adapter_config.h"
+#include "rondo/models/composite.h"
 
 namespace rondo {
 
@@ -26,6 +27,11 @@ LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype, c
     stored_adapter_.emplace(recipe.adapter).check(decoder_.tuned_parameters());
     files_.take_text_files(recipe.adapter);
   }
+  const Tuning& tuning = config_.tuning;
+  if (tuning.stored_vocab_size || !tuning.new_tokens.texts.empty())
+    files_.extend_vocabulary(tuning.new_tokens, config_.vocab_size);
+  if (!tuning.new_tokens.texts.empty())
+    files_.write(text_folder_ = own_text_.emplace().path(), dtype);
   if (adapter() != nullptr) {
     RONDO_CHECK(
         std::ranges::any_of(decoder_.tuned_parameters(), is_lora_name, &NamedParameter::name),
@@ -63,6 +69,7 @@ void LanguageModel::load(const StoredWeights* weights, std::uint64_t seed, const
   if (weights != nullptr) {
     std::vector<DType> dtypes = weights->load(log);
     if (adapter() == nullptr) source_dtypes_ = std::move(dtypes);
+    if (adapter() == nullptr) carried_ = weights->carried();
   }
   if (stored_adapter_) stored_adapter_->load(decoder_.tuned_parameters());
   stored_adapter_.reset();
@@ -84,13 +91,14 @@ void LanguageModel::save(const std::filesystem::path& folder, std::optional<DTyp
     files_.write_text_files(folder);
   } else {
     check_holds_no_adapter(folder);
-    write_safetensors_folder(folder, sources, kShardBytes);
+    write_safetensors_folder(folder, as_published(sources, files_.config(), carried_), kShardBytes);
     files_.write(folder, dtypes.front());
   }
 }
 
 void LanguageModel::write_checkpoint_files(const std::filesystem::path& folder) const {
   files_.write(folder, DType::fp32);
+  if (!carried_.empty()) write_safetensors(folder / kCarriedFile, carried_);
   if (adapter() != nullptr) write_adapter_config(folder, *adapter());
 }
 

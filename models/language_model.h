@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "rondo/core/disk.h"
 #include "rondo/core/log.h"
 #include "rondo/models/adapter_files.h"
 #include "rondo/models/decoder.h"
@@ -60,8 +61,12 @@ class LanguageModel {
   Decoder decoder_;
   DType dtype_;
   ModelFiles files_;
+  /// Holds a tokenizer that has been changed.
+  std::optional<TemporaryFolder> own_text_;
   std::optional<StoredAdapter> stored_adapter_;
   std::vector<DType> source_dtypes_;
+  /// See composite.h.
+  std::vector<TensorSource> carried_;
 };
 
 class CausalLm;

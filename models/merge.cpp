@@ -5,6 +5,7 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/parallel.h"
 #include "rondo/core/weight_formats.h"
+#include "rondo/models/composite.h"
 
 namespace rondo {
 namespace {
@@ -72,15 +73,18 @@ class Merger {
                                                                   : source_of(tensor.name, tensor));
     }
     if (!config_.tuning.unties_head) return all;
-    for (const auto& [name, other] :
-         {std::pair(kHeadName, kEmbeddingName), std::pair(kEmbeddingName, kHeadName)}) {
-      if (reader_.find(name) == nullptr) all.push_back(source_of(name, *reader_.find(other)));
-    }
+    const StoredTensor* head = reader_.find(kHeadName);
+    const StoredTensor* embedding = reader_.find(kEmbeddingName);
+    if (embedding == nullptr) embedding = reader_.find(published_name(kEmbeddingName));
+    if (head == nullptr) all.push_back(source_of(kHeadName, *embedding));
+    if (embedding == nullptr) all.push_back(source_of(kEmbeddingName, *head));
     return all;
   }
 
  private:
-  std::optional<Target> target_of(const std::string& name, const Shape& shape) const {
+  std::optional<Target> target_of(const std::string& stored, const Shape& shape) const {
+    if (is_carried(stored)) return std::nullopt;
+    const std::string name = text_name(stored);
     const std::optional<StackedPlace> place = stacked_place_of(name);
     if (place || (shape.size() == 3 && name.ends_with("_proj"))) {
       const std::string module = place ? place->module : name.substr(0, name.rfind('.'));
@@ -92,8 +96,9 @@ class Merger {
       return Target{module + '.' + own->prefix, *own, config_.experts.count,
                     inputs_first != own->is_swapped, place ? place->index * numel(shape) : 0};
     }
-    if (!name.ends_with("_proj.weight")) return std::nullopt;
     const std::string module = name.substr(0, name.rfind('.'));
+    if (!name.ends_with(".weight") || adapter_.find(module + kLoraA) == nullptr)
+      return std::nullopt;
     const std::optional<LowRank> own = adapter_config_.of_module(module);
     return own ? std::optional(Target{module + '.', *own}) : std::nullopt;
   }
@@ -146,20 +151,20 @@ class Merger {
 
   TensorSource source_of(const std::string& name, const StoredTensor& base) {
     const bool is_tied = config_.tied_head && !config_.tuning.unties_head &&
-                         (name == kHeadName || name == kEmbeddingName);
-    const StoredTensor* whole = adapter_.find(name);
+                         (name == kHeadName || text_name(name) == kEmbeddingName);
+    const StoredTensor* whole = adapter_.find(text_name(name));
     if (is_tied && whole == nullptr)
       whole = adapter_.find(name == kHeadName ? kEmbeddingName : kHeadName);
     const SafetensorsReader* reader = whole != nullptr ? &adapter_.reader() : &reader_;
     const StoredTensor* tensor = whole != nullptr ? whole : &base;
     if (!is_compute_dtype(base.dtype) ||
         (tensor->dtype == dtype_.value_or(base.dtype) && !target_of(name, base.shape))) {
-      return {name, tensor->dtype, base.shape,
+      return {name, tensor->dtype, tensor->shape,
               [=](std::int64_t first, std::int64_t count, void* out) {
                 reader->read(*tensor, first, count, out);
               }};
     }
-    return changed(name, base.dtype, base.shape, [=](auto first, auto count, float* out) {
+    return changed(name, base.dtype, tensor->shape, [=](auto first, auto count, float* out) {
       std::vector<float> stored(count);
       reader->read(*tensor, first, count, stored.data());
       convert(stored.data(), tensor->dtype, out, DType::fp32, count);

@@ -8,7 +8,9 @@
 #include "rondo/core/file.h"
 #include "rondo/core/numeric.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/models/composite.h"
 #include "rondo/models/hub/cache.h"
+#include "rondo/models/new_tokens.h"
 #include "rondo/models/rope.h"
 
 namespace rondo {
@@ -28,7 +30,9 @@ constexpr const char* kFiles[] = {kConfig,
                                   "added_tokens.json",
                                   "vocab.json",
                                   "merges.txt",
-                                  "tokenizer.model"};
+                                  "tokenizer.model",
+                                  "preprocessor_config.json",
+                                  "video_preprocessor_config.json"};
 
 constexpr std::pair<DType, const char*> kTorchNames[] = {
     {DType::fp32, "float32"}, {DType::bf16, "bfloat16"}, {DType::fp16, "float16"}};
@@ -114,7 +118,7 @@ ModelFiles::ModelFiles(const fs::path& folder)
 Json ModelFiles::config() const { return parse_json(contents_.at(kConfig), kConfig); }
 
 DType declared_dtype_of(const fs::path& folder) {
-  const Json config = read_json_object(folder / kConfig);
+  const Json config = text_config_of(read_json_object(folder / kConfig));
   const Settings settings(config, (folder / kConfig).string() + ": ");
   const std::string declared = settings.text("dtype", settings.text("torch_dtype", ""));
   for (const auto& [dtype, name] : kTorchNames) {
@@ -149,7 +153,7 @@ void ModelFiles::pin_tokenizer_class() {
 Json ModelFiles::generation_config() const {
   if (const auto file = contents_.find(kGenerationConfig); file != contents_.end())
     return parse_json(file->second, kGenerationConfig);
-  const Json config = this->config();
+  const Json config = text_config_of(this->config());
   Json generation = Json::object();
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     if (config.contains(key)) generation[key] = config[key];
@@ -164,10 +168,40 @@ void ModelFiles::take_text_files(const fs::path& folder) {
     return file.first == kConfig || (!has_own && file.first != kGenerationConfig);
   });
   std::erase_if(contents_, [&](const auto& file) {
-    return has_own && file.first != kConfig && file.first != kGenerationConfig;
+    return has_own && file.first != kConfig && file.first != kGenerationConfig &&
+           !file.first.ends_with("preprocessor_config.json");
   });
   others.merge(contents_);
   contents_ = std::move(others);
+}
+
+void ModelFiles::extend_vocabulary(const NewTokens& tokens, std::int64_t vocab_size) {
+  const auto change = [&](const char* name, const auto& edit) {
+    const auto file = contents_.find(name);
+    if (file != contents_.end()) file->second = edit(file->second, (folder_ / name).string());
+  };
+  change(kConfig, [&](const std::string& text, const std::string& origin) {
+    Json config = parse_json(text, origin);
+    text_section_of(config)["vocab_size"] = vocab_size;
+    return text_of(config);
+  });
+  if (tokens.texts.empty()) return;
+  // An ordered object would take quadratic time over a whole vocabulary.
+  change("tokenizer.json", [&](const std::string& text, const std::string& /*origin*/) {
+    auto tokenizer = nlohmann::json::parse(text);
+    const Json entries = entries_of(tokens);
+    for (const auto& [id, entry] : entries.items()) {
+      nlohmann::json& added = tokenizer["added_tokens"].emplace_back(entry);
+      added["id"] = std::stoll(id);
+    }
+    return tokenizer.dump() + '\n';
+  });
+  change("tokenizer_config.json", [&](const std::string& text, const std::string& origin) {
+    Json config = parse_json(text, origin);
+    if (!config.contains("added_tokens_decoder")) return text;
+    config["added_tokens_decoder"].update(entries_of(tokens));
+    return text_of(config);
+  });
 }
 
 bool ModelFiles::add_stop_token(std::int32_t id) {
@@ -201,10 +235,14 @@ void ModelFiles::write(const fs::path& folder, DType dtype, const Json& changes)
     config["num_experts"] = Json(config["num_local_experts"]);
     config.erase("num_local_experts");
   }
-  config.merge_patch(changes);
-  spell_rope_portably(config);
+  text_section_of(config).merge_patch(changes);
+  if (changes.contains("tie_word_embeddings"))
+    config["tie_word_embeddings"] = changes["tie_word_embeddings"];
+  // transformers 4 has no Qwen3.5.
+  if (!config.value("model_type", "").starts_with("qwen3_5")) spell_rope_portably(config);
   for (const auto& [candidate, name] : kTorchNames) {
     if (candidate != dtype) continue;
+    text_section_of(config)["dtype"] = name;
     config["dtype"] = name;
     config["torch_dtype"] = name;
   }

@@ -7,6 +7,7 @@
 
 #include "rondo/core/dtype.h"
 #include "rondo/core/json.h"
+#include "rondo/models/decoder_config.h"
 
 namespace rondo {
 
@@ -39,6 +40,8 @@ class ModelFiles {
   /// transformers passes over a Mistral's tokenizer class, which it cannot know in a folder with no
   /// config.json. This names the class that it uses instead.
   void pin_tokenizer_class();
+  /// Gives the tokenizer those tokens, and the config that size.
+  void extend_vocabulary(const NewTokens& tokens, std::int64_t vocab_size);
   /// Makes generation stop at `id` too. Returns false if it did already.
   bool add_stop_token(std::int32_t id);
   /// In place of all that it had.

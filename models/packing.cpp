@@ -69,8 +69,9 @@ Groups deal(std::span<const Row> rows, std::span<const std::size_t> longest_firs
 
 std::int64_t count_labels(const Row& row) {
   if (row.labels.empty()) return 0;
-  return std::count_if(row.labels.begin() + 1, row.labels.end(),
-                       [](std::int32_t label) { return label != kIgnoredLabel; });
+  return std::count_if(row.labels.begin() + 1, row.labels.end(), [](std::int32_t label) {
+    return label != kIgnoredLabel && label != kSecondSequence;
+  });
 }
 
 Groups split_rows(std::span<const Row> rows, const Split& split) {

@@ -8,6 +8,9 @@
 
 namespace rondo {
 
+/// A label that does not count either; see pairs.h.
+constexpr std::int32_t kSecondSequence = -101;
+
 /// The indices of each micro-batch's rows.
 std::vector<std::vector<std::size_t>> split_rows(std::span<const Row> rows, const Split& split);
 

@@ -51,4 +51,13 @@ Tensor Projections::operator()(const Tensor& x) const {
   return y;
 }
 
+GatedMlp::GatedMlp(const DecoderConfig& config, const std::string& path, std::int64_t width)
+    : gate_up_(
+          add_module("", Projections(config, path, config.hidden_size,
+                                     {{"gate_proj", width}, {"up_proj", width}}, config.mlp_bias))),
+      down_(add_module("", Projections(config, path, width, {{"down_proj", config.hidden_size}},
+                                       config.mlp_bias))) {}
+
+Tensor GatedMlp::operator()(const Tensor& x) const { return down_(swiglu(gate_up_(x))); }
+
 }  // namespace rondo

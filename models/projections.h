@@ -38,4 +38,15 @@ class Projections final : public Module {
   double dropout_ = 0;
 };
 
+/// down_proj(silu(gate_proj(x)) * up_proj(x)).
+class GatedMlp final : public Module {
+ public:
+  GatedMlp(const DecoderConfig& config, const std::string& path, std::int64_t width);
+
+  Tensor operator()(const Tensor& x) const;
+
+ private:
+  const Projections &gate_up_, &down_;
+};
+
 }  // namespace rondo

@@ -11,6 +11,7 @@
 #include "rondo/models/decoder.h"
 #include "rondo/models/families.h"
 #include "rondo/models/model_files.h"
+#include "rondo/models/new_tokens.h"
 
 namespace rondo {
 namespace {
@@ -23,7 +24,9 @@ constexpr std::int64_t kMaxRank = 4096;
 constexpr const char* kPeftVersion = "0.19.1";
 
 Names expand_targets(const std::vector<std::string>& given, const DecoderConfig& config) {
-  const Names attention = {"q_proj", "k_proj", "v_proj", "o_proj"};
+  Names attention = {"q_proj", "k_proj", "v_proj", "o_proj"};
+  if (config.has_linear_blocks())
+    attention.insert({"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"});
   const Names mlp = {"gate_proj", "up_proj", "down_proj"};
   const bool is_mixture = config.blocks_with_experts() > 0;
   Names targets;
@@ -39,9 +42,9 @@ Names expand_targets(const std::vector<std::string>& given, const DecoderConfig&
                 "--lora-targets has {0}, which is trained only whole. Use --train-modules {0}.",
                 name);
     RONDO_CHECK(!own.empty(),
-                "--lora-targets has '{}', which is no projection of this model. Expected q_proj, "
-                "k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, attention, mlp or all.",
-                name);
+                "--lora-targets has '{}', which is no projection of this model. Expected {}, "
+                "gate_proj, up_proj, down_proj, attention, mlp or all.",
+                name, fmt::join(attention, ", "));
     targets.merge(own);
   }
   RONDO_CHECK(!is_mixture || targets.contains("gate_proj") == targets.contains("up_proj"),
@@ -64,6 +67,8 @@ void add_targets(const Names& targets, const DecoderConfig& config, Json& json) 
     for (std::size_t i = 0; i < config.blocks.size(); ++i) {
       if (!config.blocks[i].has_experts)
         modules.push_back(fmt::format("model.layers.{}.mlp.{}", i, name));
+      if (config.experts.shared_width > 0)
+        modules.push_back(fmt::format("model.layers.{}.mlp.shared_expert.{}", i, name));
     }
     if (name != "gate_proj")
       parameters.push_back(name == "up_proj" ? "mlp.experts.gate_up_proj"
@@ -147,6 +152,11 @@ std::string last_name_of(const std::string& model) {
   return (path.has_filename() ? path : path.parent_path()).filename();
 }
 
+void grow_vocabulary(std::int64_t size, DecoderConfig& config) {
+  if (size > config.vocab_size)
+    config.tuning.stored_vocab_size = std::exchange(config.vocab_size, size);
+}
+
 // To older versions of PEFT, "norm" is every module whose name ends with those letters.
 void add_other_norms(const StoredAdapter& weights, Json& json) {
   const auto modules = json.find("modules_to_save");
@@ -183,6 +193,11 @@ AdapterConfig stored_adapter(const Recipe& recipe, DecoderConfig& config, const 
                     "it. The base's is.",
                     (recipe.adapter / name).string()));
   }
+  // It was trained with added tokens.
+  if (const StoredTensor* table = weights.find(kEmbeddingName);
+      table != nullptr && table->shape.size() == 2 && has_embedding && has_head &&
+      has_tokenizer(recipe.adapter))
+    grow_vocabulary(table->shape[0], config);
   // Models of one shape, such as a base and its tuned version, differ only by name.
   const Json base = json.value("base_model_name_or_path", Json());
   if (base.is_string() && base != "" && log.warning &&
@@ -214,6 +229,8 @@ void check_recipe(const Recipe& recipe) {
   RONDO_CHECK(
       recipe.quantize == Quantize::none || has_adapter || recipe.is_frozen,
       "--quantize is for a frozen base, so training with it needs --lora-rank or --adapter");
+  RONDO_CHECK(recipe.add_tokens.empty() || (recipe.adapter.empty() && !recipe.is_frozen),
+              "--add-tokens is for training a model, or a new adapter. Merge --adapter first.");
   std::error_code error;
   if (recipe.adapter.empty() || fs::exists(recipe.adapter / kAdapterConfig, error)) return;
   RONDO_CHECK(!fs::exists(recipe.adapter / "adapter" / kAdapterConfig, error),
@@ -231,6 +248,14 @@ DecoderConfig read_tuned_config(const fs::path& folder, const Recipe& recipe, co
     tuning.adapter = std::make_shared<AdapterConfig>(stored_adapter(recipe, config, log));
   } else if (recipe.lora.rank > 0) {
     tuning.adapter = std::make_shared<AdapterConfig>(new_adapter(recipe, config));
+  }
+  if (!recipe.add_tokens.empty()) {
+    RONDO_CHECK(!tuning.adapter || (tuning.adapter->has_whole(kEmbeddingName) &&
+                                    tuning.adapter->has_whole(kHeadName)),
+                "new tokens' rows must be trained, so with LoRA, --add-tokens needs "
+                "--train-modules embed_tokens,lm_head");
+    tuning.new_tokens = read_new_tokens(recipe.add_tokens, folder, log);
+    grow_vocabulary(tuning.new_tokens.first_id + std::ssize(tuning.new_tokens.texts), config);
   }
   tuning.is_frozen = recipe.is_frozen;
   tuning.uses_nf4 = recipe.quantize == Quantize::nf4;

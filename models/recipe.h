@@ -20,6 +20,7 @@ struct Recipe {
   bool is_frozen = false;
   /// Even with no adapter, a frozen model's 16-bit matrices stay so under fp32 arithmetic.
   bool stays_narrow = false;
+  std::filesystem::path add_tokens = {};
 };
 
 /// Whether any of them is set.

@@ -92,14 +92,20 @@ Rope make_yarn(const Settings& rope, double theta, double original_length,
 
 }  // namespace
 
-Rope read_rope(const Settings& config, int head_size, std::int64_t max_positions) {
+Rope read_rope(const Settings& config, int head_size, std::int64_t max_positions,
+               std::optional<double> rotated_share) {
   const Settings rope = config.section(rope_key(config));
-  for (const Settings* settings : {&config, &rope}) {
-    if (settings->number("partial_rotary_factor", 1) != 1) {
-      settings->refuse("partial_rotary_factor", "Rondo rotates whole heads only");
-    }
-  }
-  for (const char* key : {"full_attention", "mrope_section"}) {
+  constexpr const char* kShare = "partial_rotary_factor";
+  const Settings& with_share = rope.find(kShare) != nullptr ? rope : config;
+  const double share = with_share.positive(kShare, rotated_share.value_or(1));
+  if (!rotated_share && (share != 1 || config.number(kShare, 1) != 1))
+    (share != 1 ? with_share : config)
+        .refuse(kShare, "Rondo rotates whole heads only in this family");
+  const int rotated = static_cast<int>(head_size * std::min(share, 2.0));
+  if (rotated == 0 || rotated % 2 != 0 || head_size % rotated != 0)
+    with_share.refuse(kShare, "the rotated part must be an even divisor of a head");
+  head_size = rotated;
+  for (const char* key : {"full_attention", rotated_share ? "" : "mrope_section"}) {
     if (rope.find(key) != nullptr) rope.refuse(key, "Rondo does not implement this kind of RoPE");
   }
 

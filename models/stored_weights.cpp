@@ -11,12 +11,15 @@
 #include "rondo/core/parallel.h"
 #include "rondo/core/parameter_block.h"
 #include "rondo/core/safetensors_format.h"
+#include "rondo/models/composite.h"
 
 namespace rondo {
 namespace {
 
 constexpr std::int64_t kElementsPerPiece = 1 << 17;  // stays in cache between read and conversion
 constexpr std::int64_t kMxfp4Block = FourBitTensor{WeightFormat::mxfp4}.block();
+
+bool is_table(std::string_view name) { return name == kEmbeddingName || name == kHeadName; }
 
 // Older checkpoints store RoPE's frequencies, which transformers also ignores.
 bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
@@ -26,22 +29,23 @@ bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_f
 class StoredWeights::Matcher {
  public:
   Matcher(StoredWeights& weights, const std::filesystem::path& folder, const DecoderConfig& config)
-      : weights_(weights), reader_(weights.reader_), folder_(folder), config_(config) {}
+      : weights_(weights), reader_(*weights.reader_), folder_(folder), config_(config) {}
 
-  Source source_of(const std::string& name, const Shape& shape) {
+  Source source_of(const std::string& name, Shape shape) {
+    if (is_table(name)) shape[0] = config_.tuning.stored_vocab_size.value_or(shape[0]);
     if (config_.experts.are_mxfp4 && shape.size() == 3) {
       const Shape blocks = {shape[0], shape[2], shape[1] / kMxfp4Block};
       return {need(name + std::string(kMxfp4Codes), {blocks[0], blocks[1], blocks[2], 16}, true),
               need(name + std::string(kMxfp4Scales), blocks, true)};
     }
-    if (config_.tied_head && (name == kEmbeddingName || name == kHeadName)) {
+    if (config_.tied_head && is_table(name)) {
       const StoredTensor* embedding = match(kEmbeddingName, shape);
       const StoredTensor* head = match(kHeadName, shape);
       if (embedding != nullptr && head != nullptr) weights_.copies_.emplace_back(*embedding, *head);
       return {embedding == nullptr && head != nullptr ? *head : need(kEmbeddingName, shape)};
     }
     const std::optional<StackedPlace> place = stacked_place_of(name);
-    if (place && reader_.find(name) == nullptr) {
+    if (place && find(name) == nullptr) {
       const StoredTensor* stack =
           match(place->module + (place->is_down ? ".down_proj" : ".gate_up_proj"),
                 {config_.experts.count, shape[0] * (place->is_down ? 1 : 2), shape[1]});
@@ -56,8 +60,13 @@ class StoredWeights::Matcher {
   bool has_used(const StoredTensor& tensor) const { return used_.contains(&tensor); }
 
  private:
-  const StoredTensor* match(const std::string& name, const Shape& shape, bool as_bytes = false) {
+  const StoredTensor* find(const std::string& name) const {
     const StoredTensor* tensor = reader_.find(name);
+    return tensor != nullptr ? tensor : reader_.find(published_name(name));
+  }
+
+  const StoredTensor* match(const std::string& name, const Shape& shape, bool as_bytes = false) {
+    const StoredTensor* tensor = find(name);
     if (tensor == nullptr) return tensor;
     const std::filesystem::path& file = reader_.file_of(*tensor);
     RONDO_CHECK(as_bytes ? tensor->dtype == DType::uint8 : is_compute_dtype(tensor->dtype),
@@ -90,19 +99,47 @@ class StoredWeights::Matcher {
 
 StoredWeights::StoredWeights(const std::filesystem::path& folder,
                              std::vector<NamedParameter> parameters, const DecoderConfig& config)
-    : reader_(SafetensorsReader::open_folder(folder)),
+    : reader_(std::make_shared<SafetensorsReader>(SafetensorsReader::open_folder(folder))),
       parameters_(std::move(parameters)),
       has_stray_file_(std::filesystem::exists(folder / safetensors::kWeightsName)) {
   Matcher matcher(*this, folder, config);
-  for (const auto& [name, parameter] : parameters_)
+  const NewTokens& added = config.tuning.new_tokens;
+  new_rows_ = {added.first_id, added.first_id + std::ssize(added.texts)};
+  for (const auto& [name, parameter] : parameters_) {
+    by_name_[name] = sources_.size();
     sources_.push_back(matcher.source_of(name, parameter.shape()));
-  for (const StoredTensor& tensor : reader_.tensors()) {
-    if (reader_.file_of(tensor).filename() == safetensors::kWeightsName) has_stray_file_ = false;
-    RONDO_CHECK(
-        matcher.has_used(tensor) || is_derived(tensor.name),
-        "{}: the model that config.json describes has no use for {}. Do the two belong together?",
-        reader_.file_of(tensor).string(), tensor.name);
   }
+  for (const StoredTensor& tensor : reader_->tensors()) {
+    if (reader_->file_of(tensor).filename() == safetensors::kWeightsName) has_stray_file_ = false;
+    RONDO_CHECK(
+        matcher.has_used(tensor) || is_derived(tensor.name) ||
+            (config.gated_attention && is_carried(tensor.name)),
+        "{}: the model that config.json describes has no use for {}. Do the two belong together?",
+        reader_->file_of(tensor).string(), tensor.name);
+  }
+}
+
+const StoredTensor& StoredWeights::tensor_of(const std::string& name) const {
+  return sources_[by_name_.at(name)].tensor;
+}
+
+// As the mean of the rows that have tokens, so that the model's other predictions hardly change.
+void StoredWeights::start_new_rows(const StoredTensor& table, const Parameter& parameter) const {
+  const std::int64_t width = table.shape[1];
+  const std::int64_t rows = std::min(new_rows_.begin, table.shape[0]);
+  std::vector<double> sums(width);
+  std::vector<float> stored(width);
+  std::vector<float> values(width);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    reader_->read(table, row * width, width, stored.data());
+    convert(stored.data(), table.dtype, values.data(), DType::fp32, width);
+    for (std::int64_t i = 0; i < width; ++i) sums[i] += values[i];
+  }
+  for (std::int64_t i = 0; i < width; ++i)
+    values[i] = static_cast<float>(sums[i] / static_cast<double>(rows));
+  convert(values.data(), DType::fp32, stored.data(), table.dtype, width);
+  for (std::int64_t row = rows; row < new_rows_.end; ++row)
+    write_weights(parameter, row * width, width, stored.data(), table.dtype);
 }
 
 void StoredWeights::load_mxfp4(const Source& source, const Parameter& parameter) const {
@@ -112,11 +149,11 @@ void StoredWeights::load_mxfp4(const Source& source, const Parameter& parameter)
   const std::int64_t each = elements / parameter.shape()[0];
   parallel_for(elements, each, [&](std::int64_t first, std::int64_t /*end*/) {
     if (stays_packed) {
-      reader_.read(source.tensor, first / 2, each / 2, data + first / 2);
-      reader_.read(*source.scales, first / kMxfp4Block, each / kMxfp4Block,
-                   data + elements / 2 + first / kMxfp4Block);
+      reader_->read(source.tensor, first / 2, each / 2, data + first / 2);
+      reader_->read(*source.scales, first / kMxfp4Block, each / kMxfp4Block,
+                    data + elements / 2 + first / kMxfp4Block);
     } else {
-      const auto values = read_mxfp4_expert(reader_, source.tensor, *source.scales, first / each);
+      const auto values = read_mxfp4_expert(*reader_, source.tensor, *source.scales, first / each);
       write_weights(parameter, first, each, values.data(), DType::fp32);
     }
   });
@@ -126,9 +163,9 @@ void StoredWeights::load_mxfp4(const Source& source, const Parameter& parameter)
 std::vector<DType> StoredWeights::load(const Log& log) const {
   for (const auto& [original, copy] : copies_) {
     RONDO_CHECK(
-        are_equal(reader_, original, copy),
+        are_equal(*reader_, original, copy),
         "{}: {} differs from {}, but config.json ties them. Set tie_word_embeddings to false.",
-        reader_.file_of(copy).string(), copy.name, original.name);
+        reader_->file_of(copy).string(), copy.name, original.name);
   }
   std::vector<DType> dtypes;
   bool has_warned = false;
@@ -141,14 +178,17 @@ std::vector<DType> StoredWeights::load(const Log& log) const {
         !std::exchange(has_warned, true)) {
       log.warning(fmt::format(
           "{}: {} is {}, but the frozen weights are kept in {}, the dtype that config.json gives",
-          reader_.file_of(tensor).string(), tensor.name, to_string(tensor.dtype),
+          reader_->file_of(tensor).string(), tensor.name, to_string(tensor.dtype),
           to_string(packing->narrow_dtype())));
     }
-    scales ? load_mxfp4(sources_[i], parameter) : load_tensor(reader_, tensor, parameter);
+    scales ? load_mxfp4(sources_[i], parameter) : load_tensor(*reader_, tensor, parameter);
+    if (is_table(parameters_[i].name) && new_rows_.size() > 0) start_new_rows(tensor, parameter);
     dtypes.push_back(scales ? DType::bf16 : tensor.dtype);
   }
   return dtypes;
 }
+
+std::vector<TensorSource> StoredWeights::carried() const { return carried_tensors(reader_); }
 
 std::vector<float> read_mxfp4_expert(const SafetensorsReader& reader, const StoredTensor& codes,
                                      const StoredTensor& scales, std::int64_t expert) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "rondo/core/log.h"
@@ -22,7 +23,11 @@ class StoredWeights {
   StoredWeights(const std::filesystem::path& folder, std::vector<NamedParameter> parameters,
                 const DecoderConfig& config);
 
-  const SafetensorsReader& reader() const { return reader_; }
+  const SafetensorsReader& reader() const { return *reader_; }
+  /// Where that parameter lies, unless it is in MXFP4.
+  const StoredTensor& tensor_of(const std::string& name) const;
+  /// See composite.h.
+  std::vector<TensorSource> carried() const;
   /// Whether the folder has a model.safetensors that its index does not name.
   bool has_stray_file() const { return has_stray_file_; }
 
@@ -39,13 +44,17 @@ class StoredWeights {
     std::optional<StoredTensor> scales = {};
   };
 
+  void start_new_rows(const StoredTensor& table, const Parameter& parameter) const;
   void load_mxfp4(const Source& source, const Parameter& parameter) const;
 
-  SafetensorsReader reader_;
+  std::shared_ptr<const SafetensorsReader> reader_;
   std::vector<NamedParameter> parameters_;
   std::vector<Source> sources_;  // for each parameter
   std::vector<std::pair<StoredTensor, StoredTensor>> copies_;
   bool has_stray_file_;
+  /// Of the embedding and the head.
+  Range new_rows_;
+  std::unordered_map<std::string, std::size_t> by_name_;
 };
 
 /// What follows a stack's name in those of its two parts in MXFP4.

@@ -86,8 +86,13 @@ void Call::wait_for_devices() {
 
 double Call::add_losses() {
   double sum = 0;
-  for (int index = 0; layers().layers.back().loss && index < order_->micro_batches; ++index)
-    sum += take({Cargo::activation, layers().size(), index}).value.tensor().elements<float>()[0];
+  for (int index = 0; layers().layers.back().loss && index < order_->micro_batches; ++index) {
+    const std::vector<Tensor> results =
+        tensors_of(take({Cargo::activation, layers().size(), index}).value);
+    sum += results.front().elements<float>()[0];
+    if (results.size() > 1)
+      std::ranges::copy(results[1].elements<float>(), std::back_inserter(*results_.figures));
+  }
   return sum;
 }
 

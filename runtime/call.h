@@ -92,6 +92,8 @@ class Call {
     Future<double> loss;
     std::shared_ptr<Outlet> outputs;
     std::shared_ptr<Outlet> input_gradient;
+    /// A ReportingLoss's, of one micro-batch after another. Valid once the loss is.
+    std::shared_ptr<std::vector<float>> figures = std::make_shared<std::vector<float>>();
   };
 
   Call(std::shared_ptr<Order> order, Part part, GradientTerms terms, HostPool& pool, bool is_timed);

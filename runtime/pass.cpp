@@ -6,6 +6,7 @@
 #include "rondo/core/buffer_state.h"
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
+#include "rondo/core/reporting_loss.h"
 
 namespace rondo {
 namespace {
@@ -17,10 +18,14 @@ Tensor handle_to(const std::shared_ptr<Variable>& variable) {
   return handle;
 }
 
-void check_loss(const Tensor& loss) {
+Value run_loss(const Loss& module, const Value& output, const Value& labels) {
+  if (const auto* reporting = dynamic_cast<const ReportingLoss*>(&module))
+    return reporting->report(output, labels);
+  const Tensor loss = module.forward(output, labels);
   RONDO_CHECK(loss.defined() && loss.numel() == 1 && loss.dtype() == DType::fp32,
               "a loss must return one fp32 number, not {} {}", to_string(loss.dtype()),
               to_string(loss.shape()));
+  return loss;
 }
 
 }  // namespace
@@ -72,8 +77,7 @@ Pass::Result Pass::run(const Value& input, const Value& labels, std::span<const 
 
   const Context context(setting_.stream, setting_.allocator, options);
   const Value output =
-      listed.layer ? listed.layer->forward(leaves) : Value(listed.loss->forward(leaves, labels));
-  if (listed.loss) check_loss(output.tensor());
+      listed.layer ? listed.layer->forward(leaves) : run_loss(*listed.loss, leaves, labels);
   flops_ = context.flops();
 
   Result result{map_tensors(output, [&](const Tensor& tensor) {

@@ -58,7 +58,8 @@ void cross_entropy_row(const CrossEntropyRows& op, std::int64_t row) {
   op.losses[row] = static_cast<float>(loss);
   if (!op.write_gradient) return;
 
-  const double factor = op.scale * (op.upstream != nullptr ? *op.upstream : 1.0F);
+  const double factor =
+      op.scale * (op.upstream != nullptr ? op.upstream[row * op.upstream_stride] : 1.0F);
   const Floats weight = splat(static_cast<float>(factor / sum));
   for (std::int64_t i = 0; i < logits.size(); i += kLanes)
     logits.store(i, exponential(logits.load(i) - splat(largest)) * weight);

@@ -11,7 +11,8 @@ bool is_aligned(const void* matrix) { return reinterpret_cast<std::uintptr_t>(ma
 
 // Whole tensors are aligned, and at these head sizes so is any range of their rows.
 bool suits_flash(const Attention& op) {
-  return op.dtype != DType::fp32 && (op.heads.size == 64 || op.heads.size == 128) &&
+  return op.dtype != DType::fp32 &&
+         (op.heads.size == 64 || op.heads.size == 128 || op.heads.size == 256) &&
          is_aligned(op.qkv) && is_aligned(op.out);
 }
 

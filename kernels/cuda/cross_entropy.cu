@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kMaxThreads) cross_entropy_rows(const CrossEnt
   if (!op.write_gradient) return;
   __syncthreads();  // the target's logit has been read
 
-  const float scale = op.scale * (op.upstream != nullptr ? *op.upstream : 1);
+  const float scale =
+      op.scale * (op.upstream != nullptr ? op.upstream[row * op.upstream_stride] : 1);
   const float inverse_sum = 1 / softmax.sum;
   for (std::int64_t column = (ceil_div(op.classes, N) - 1 - threadIdx.x) * N; column >= 0;
        column -= blockDim.x * N) {

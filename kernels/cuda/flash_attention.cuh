@@ -14,7 +14,9 @@
 
 namespace rondo::flash {
 
-constexpr int kOwnRows = 128;
+/// Heads of 256 have half as many, or neither registers nor shared memory would hold them.
+template <int kHeadSize>
+constexpr int kOwnRows = kHeadSize == 256 ? 64 : 128;
 /// Rows streamed in a step: 8 KB, at any head size.
 template <int kHeadSize>
 constexpr int kStepRows = 4096 / kHeadSize;
@@ -23,6 +25,7 @@ constexpr int kStepRows = 4096 / kHeadSize;
 template <class Body>
 void with_flash_types(const Attention& op, const Body& body) {
   const auto with_type = [&]<class T>(T) {
+    if (op.heads.size == 256) return body.template operator()<T, 256>();
     op.heads.size == 64 ? body.template operator()<T, 64>() : body.template operator()<T, 128>();
   };
   op.dtype == DType::bf16 ? with_type(__nv_bfloat16{}) : with_type(__half{});

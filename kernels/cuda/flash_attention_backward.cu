@@ -10,13 +10,27 @@
 // in one warp's registers, in one order, and written once.
 //
 // Eight warps take 16 rows each. The streamed pair has two buffers, and the next step's rows arrive
-// during this one's products.
+// during this one's products. With heads of 256 there are four warps, whose registers hold only one
+// gradient, so dK and dV have a launch each.
 
 namespace rondo::flash {
 namespace {
 
 constexpr int kWarpRows = kFragmentSize;
-constexpr int kThreads = kOwnRows / kWarpRows * kWarpSize;
+template <int kHeadSize>
+constexpr int kBlockThreads = kOwnRows<kHeadSize> / kWarpRows* kWarpSize;
+
+enum Wanted { kDk = 1, kDv = 2 };
+
+// A warp's own rows as a left factor: in registers, unless they are too wide.
+template <class T, int kHeadSize>
+__device__ auto keep(const SwizzledRows<T, kHeadSize>& rows) {
+  if constexpr (kHeadSize > 128) {
+    return rows;
+  } else {
+    return RegisterRows(rows);
+  }
+}
 
 // Shared memory: the two matrices that the block owns, then two buffers for the two that it
 // streams.
@@ -24,7 +38,9 @@ template <class T, int kHeadSize>
 struct Layout {
   using Rows = SwizzledRows<T, kHeadSize>;
   static constexpr int kStep = kStepRows<kHeadSize>;
-  static constexpr int kRows = 2 * kOwnRows + 4 * kStep;
+  static constexpr int kOwn = kOwnRows<kHeadSize>;
+  static constexpr int kThreads = kBlockThreads<kHeadSize>;
+  static constexpr int kRows = 2 * kOwn + 4 * kStep;
 
   // Of a step's queries, when those are streamed.
   struct alignas(16) Statistics {
@@ -35,9 +51,9 @@ struct Layout {
   static constexpr int kBytes = kRows * Rows::kRowBytes + 2 * sizeof(Statistics);
   static_assert(kBytes <= kMaxSharedBytes);
 
-  __device__ static Rows own(int matrix) { return Rows(matrix * kOwnRows); }
+  __device__ static Rows own(int matrix) { return Rows(matrix * kOwn); }
   __device__ static Rows streamed(int matrix, int buffer) {
-    return Rows(2 * kOwnRows + (2 * buffer + matrix) * kStep);
+    return Rows(2 * kOwn + (2 * buffer + matrix) * kStep);
   }
   __device__ static Statistics& statistics(int buffer) {
     return reinterpret_cast<Statistics*>(Rows(kRows).data())[buffer];
@@ -45,8 +61,8 @@ struct Layout {
 
   // Start to copy a pair of matrices.
   __device__ static void load_own(StridedRows<const T> a, StridedRows<const T> b, int first) {
-    own(0).template load_async<kOwnRows, kThreads>(a, first);
-    own(1).template load_async<kOwnRows, kThreads>(b, first);
+    own(0).template load_async<kOwn, kThreads>(a, first);
+    own(1).template load_async<kOwn, kThreads>(b, first);
   }
   __device__ static void load_step(StridedRows<const T> a, StridedRows<const T> b, int first,
                                    int buffer) {
@@ -60,11 +76,12 @@ __device__ float probability(float dot, float scale, float log_sum_exp) {
 }
 
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kThreads) attention_dq(const AttentionBackward kernel) {
+__global__ void __launch_bounds__(kBlockThreads<kHeadSize>)
+    attention_dq(const AttentionBackward kernel) {
   using Shared = Layout<T, kHeadSize>;
   using Scores = Accumulator<kWarpRows, Shared::kStep>;
   const Attention& op = kernel.op;
-  const Tile tile(op, TileOf::queries, kOwnRows);
+  const Tile tile(op, TileOf::queries, Shared::kOwn);
   if (tile.is_empty()) return;
   const auto* qkv = static_cast<const T*>(op.qkv);
   const auto all_k = tile.keys(qkv, tile.head / tile.group());
@@ -86,8 +103,8 @@ __global__ void __launch_bounds__(kThreads) attention_dq(const AttentionBackward
     delta[r] = tile.statistics(kernel.delta, tile.head)[query];
   }
   await_copies();
-  const RegisterRows q(Shared::own(0).from(warp_row));
-  const RegisterRows dout(Shared::own(1).from(warp_row));
+  const auto q = keep(Shared::own(0).from(warp_row));
+  const auto dout = keep(Shared::own(1).from(warp_row));
 
   Accumulator<kWarpRows, kHeadSize> dq;
   for (int first = all_keys.begin, buffer = 0; first < all_keys.end;
@@ -132,12 +149,13 @@ __device__ void load_queries(const AttentionBackward& kernel, const Tile& tile, 
   copy(statistics.delta, kernel.delta);
 }
 
-template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kThreads) attention_dkv(const AttentionBackward kernel) {
+template <class T, int kHeadSize, int kWanted>
+__global__ void __launch_bounds__(kBlockThreads<kHeadSize>)
+    attention_dkv(const AttentionBackward kernel) {
   using Shared = Layout<T, kHeadSize>;
   using Scores = Accumulator<kWarpRows, Shared::kStep>;
   const Attention& op = kernel.op;
-  const Tile tile(op, TileOf::keys, kOwnRows);
+  const Tile tile(op, TileOf::keys, Shared::kOwn);
   if (tile.is_empty()) return;
   const auto* qkv = static_cast<const T*>(op.qkv);
   const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
@@ -148,7 +166,7 @@ __global__ void __launch_bounds__(kThreads) attention_dkv(const AttentionBackwar
   Shared::load_own(tile.keys(qkv, tile.head), tile.values(qkv, tile.head), tile.rows.begin);
   load_queries<T, kHeadSize>(kernel, tile, heads.begin, all_queries.begin, 0);
   await_copies();
-  const RegisterRows k(Shared::own(0).from(warp_row));
+  const auto k = keep(Shared::own(0).from(warp_row));
   const auto v = Shared::own(1).from(warp_row);  // beside two gradients, registers cannot hold it
 
   Accumulator<kWarpRows, kHeadSize> dk;
@@ -172,18 +190,19 @@ __global__ void __launch_bounds__(kThreads) attention_dkv(const AttentionBackwar
     Scores ds;
     dot_rows(p, k, q);
     apply_mask<TileOf::keys>(p, tile.mask, queries, keys);
-    dot_rows(ds, v, dout);
+    if constexpr (kWanted & kDk) dot_rows(ds, v, dout);
     p.for_each([&](int r, int c) {
       p(r, c) = probability(p(r, c), op.scale, statistics.log_sum_exp[p.column(c)]);
       ds(r, c) = p(r, c) * (ds(r, c) - statistics.delta[p.column(c)]);
     });
-    add_weighted_rows(dv, p, dout);
-    add_weighted_rows(dk, ds, q);
+    if constexpr (kWanted & kDv) add_weighted_rows(dv, p, dout);
+    if constexpr (kWanted & kDk) add_weighted_rows(dk, ds, q);
   }
   auto* dqkv = static_cast<T*>(kernel.dqkv);
   dk.for_each([&](int r, int c) { dk(r, c) *= op.scale; });
-  Shared::own(0).from(warp_row).store(dk, tile.keys(dqkv, tile.head), keys.begin);
-  v.store(dv, tile.values(dqkv, tile.head), keys.begin);
+  if constexpr (kWanted & kDk)
+    Shared::own(0).from(warp_row).store(dk, tile.keys(dqkv, tile.head), keys.begin);
+  if constexpr (kWanted & kDv) v.store(dv, tile.values(dqkv, tile.head), keys.begin);
 }
 
 }  // namespace
@@ -191,10 +210,18 @@ __global__ void __launch_bounds__(kThreads) attention_dkv(const AttentionBackwar
 void backward(CudaStream& stream, const AttentionBackward& kernel) {
   with_flash_types(kernel.op, [&]<class T, int kHeadSize>() {
     const auto grid = [&](TileOf kind) {
-      return Grid{Tile::blocks(kernel.op, kind, kOwnRows), kThreads, Layout<T, kHeadSize>::kBytes};
+      return Grid{Tile::blocks(kernel.op, kind, kOwnRows<kHeadSize>), kBlockThreads<kHeadSize>,
+                  Layout<T, kHeadSize>::kBytes};
     };
-    launch_grid(stream, "attention backward", attention_dkv<T, kHeadSize>, grid(TileOf::keys),
-                kernel);
+    const auto launch_dkv = [&](void (*function)(AttentionBackward)) {
+      launch_grid(stream, "attention backward", function, grid(TileOf::keys), kernel);
+    };
+    if constexpr (kHeadSize > 128) {
+      launch_dkv(attention_dkv<T, kHeadSize, kDk>);
+      launch_dkv(attention_dkv<T, kHeadSize, kDv>);
+    } else {
+      launch_dkv(attention_dkv<T, kHeadSize, kDk | kDv>);
+    }
     launch_grid(stream, "attention backward", attention_dq<T, kHeadSize>, grid(TileOf::queries),
                 kernel);
   });

@@ -10,16 +10,18 @@
 namespace rondo::flash {
 namespace {
 
-constexpr int kWarpRows = 32;
-constexpr int kThreads = kOwnRows / kWarpRows * kWarpSize;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+template <int kHeadSize>
+constexpr int kRowsOfWarp = kOwnRows<kHeadSize> / kWarps;
 
 // The softmax of rows that come in pieces. Exponents are in base 2, and relative to the largest so
 // far; whenever that rises, what has been summed is scaled down to match.
 template <int kHeadSize>
 class RunningSoftmax {
  public:
-  using Scores = Accumulator<kWarpRows, kStepRows<kHeadSize>>;
-  using Output = Accumulator<kWarpRows, kHeadSize>;
+  using Scores = Accumulator<kRowsOfWarp<kHeadSize>, kStepRows<kHeadSize>>;
+  using Output = Accumulator<kRowsOfWarp<kHeadSize>, kHeadSize>;
 
   __device__ explicit RunningSoftmax(float scale) : scale_(scale * kLog2E) {
     for (float& max : max_) max = -FLT_MAX;  // finite, so that a row of -inf makes no NaN
@@ -81,7 +83,9 @@ class RunningSoftmax {
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention op) {
   constexpr int kStep = kStepRows<kHeadSize>;
-  const Tile tile(op, TileOf::queries, kOwnRows);
+  constexpr int kOwn = kOwnRows<kHeadSize>;
+  constexpr int kWarpRows = kRowsOfWarp<kHeadSize>;
+  const Tile tile(op, TileOf::queries, kOwn);
   if (tile.is_empty()) return;
   const auto* qkv = static_cast<const T*>(op.qkv);
   const auto all_k = tile.keys(qkv, tile.head / tile.group());
@@ -91,9 +95,9 @@ __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention
   const Range all_keys = tile.mask.keys_seen_by(tile.rows);
 
   const SwizzledRows<T, kHeadSize> q(0);
-  const auto k = q.from(kOwnRows);
+  const auto k = q.from(kOwn);
   const auto v = k.from(kStep);
-  q.template load_async<kOwnRows, kThreads>(tile.queries(qkv, tile.head), tile.rows.begin);
+  q.template load_async<kOwn, kThreads>(tile.queries(qkv, tile.head), tile.rows.begin);
   k.template load_async<kStep, kThreads>(all_k, all_keys.begin);
 
   RunningSoftmax<kHeadSize> softmax(op.scale);
@@ -125,8 +129,9 @@ __global__ void __launch_bounds__(kThreads, 2) attention_forward(const Attention
 
 void forward(CudaStream& stream, const Attention& op) {
   with_flash_types(op, [&]<class T, int kHeadSize>() {
-    const Grid grid{Tile::blocks(op, TileOf::queries, kOwnRows), kThreads,
-                    (kOwnRows + 2 * kStepRows<kHeadSize>)*SwizzledRows<T, kHeadSize>::kRowBytes};
+    const Grid grid{
+        Tile::blocks(op, TileOf::queries, kOwnRows<kHeadSize>), kThreads,
+        (kOwnRows<kHeadSize> + 2 * kStepRows<kHeadSize>)*SwizzledRows<T, kHeadSize>::kRowBytes};
     launch_grid(stream, "attention", attention_forward<T, kHeadSize>, grid, op);
   });
 }

@@ -5,8 +5,8 @@
 
 namespace rondo {
 
-/// Rows of 64 or 128 elements in shared memory. A row's 16-byte chunk c is stored at c ^ (row % 8),
-/// so that a column of chunks, which is what `ldmatrix` reads, covers every bank once.
+/// Rows of 64, 128 or 256 elements in shared memory. A row's 16-byte chunk c is stored at c ^ (row
+/// % 8), so that a column of chunks, which is what `ldmatrix` reads, covers every bank once.
 template <class T, int kWidth>
 class SwizzledRows {
  public:
@@ -27,15 +27,15 @@ class SwizzledRows {
   __device__ void load_async(const StridedRows<const T>& rows, int first,
                              int columns = kWidth) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
-    static_assert(kRowsAtOnce % 8 == 0 && kRows % kRowsAtOnce == 0);
+    static_assert((kRowsAtOnce % 8 == 0 || kRowsAtOnce == 4) && kRows % kRowsAtOnce == 0);
     const int row = threadIdx.x / kChunks;
     const int chunk = threadIdx.x % kChunks;
-    const SharedAddress to = shared_address(data()) + offset(row, chunk);
+    const SharedAddress to = shared_address(data());
     const T* source = rows[first + row] + chunk * kPackSize<T>;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
       copy_async<kChunkBytes>(
-          to + i * kRowBytes, source,
+          to + offset(row + i % 8, chunk) + i / 8 * 8 * kRowBytes, source,
           first + row + i < rows.length && (columns >= kWidth || chunk * kPackSize<T> < columns));
     }
   }

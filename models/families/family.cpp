@@ -37,11 +37,11 @@ void read_qwen_windows(const Settings& settings, DecoderConfig& config) {
   }
 }
 
-ExpertsConfig read_experts(const Settings& settings, std::int64_t per_token) {
+ExpertsConfig read_experts(const Settings& settings, std::int64_t per_token, std::int64_t count) {
   constexpr std::int64_t kMaxExperts = 4096;
   // transformers 4 and 5 spell the count differently.
   const ExpertsConfig experts{
-      .count = settings.count("num_local_experts", settings.count("num_experts", 128)),
+      .count = settings.count("num_local_experts", settings.count("num_experts", count)),
       .per_token = settings.count("num_experts_per_tok", per_token)};
   if (experts.count > kMaxExperts || experts.per_token > experts.count) {
     settings.refuse("num_experts_per_tok",

@@ -16,6 +16,10 @@ struct Family {
   std::optional<std::int64_t> key_value_heads = {};
   std::int64_t max_positions = 0;
   double norm_eps = 1e-6;
+  /// Set if it may rotate only the start of each head. For text, its multimodal RoPE is the plain
+  /// one.
+  std::optional<double> rotated_share = {};
+  std::optional<std::int64_t> intermediate_size = {};
   /// Runs once the keys that all families share have been read.
   void (*customize)(const Settings& settings, DecoderConfig& config) = nullptr;
 };
@@ -28,6 +32,8 @@ struct Family {
   X(kQwen2)               \
   X(kQwen3)               \
   X(kQwen3Moe)            \
+  X(kQwen35)              \
+  X(kQwen35Moe)           \
   X(kGptOss)
 // clang-format on
 
@@ -44,6 +50,7 @@ bool apply_layer_types(const Settings& settings, std::int64_t window, DecoderCon
 /// Qwen's configs name a window even when it is switched off, or starts after the last block.
 void read_qwen_windows(const Settings& settings, DecoderConfig& config);
 /// The number of experts, and how many a token uses.
-ExpertsConfig read_experts(const Settings& settings, std::int64_t per_token);
+ExpertsConfig read_experts(const Settings& settings, std::int64_t per_token,
+                           std::int64_t count = 128);
 
 }  // namespace rondo

@@ -29,7 +29,9 @@ struct TextFile {
 };
 
 // The most needed come last, so that an interrupted download never looks complete.
-constexpr std::array<TextFile, 10> kTextFiles = {{
+constexpr std::array<TextFile, 12> kTextFiles = {{
+    {"preprocessor_config.json", Need::never},
+    {"video_preprocessor_config.json", Need::never},
     {"vocab.json", Need::never},
     {"merges.txt", Need::never},
     {"added_tokens.json", Need::never},

@@ -209,6 +209,7 @@ TEST_P(AttentionTiles, LengthsOneOffEachBoundary) {
       check({dtype, {1, 1, size}, {15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129}});
     }
   }
+  check({DType::bf16, {1, 1, 256}, {15, 17, 31, 32, 33, 63, 64, 65, 129}});
   check({DType::fp32, {1, 1, 24}, {15, 16, 17, 31, 32, 33, 63, 64, 65}});
 }
 
@@ -217,11 +218,12 @@ TEST_P(AttentionTiles, GroupsOfHeadsOverSeveralTiles) {
   check({DType::fp16, {3, 1, 64}, {255, 2}});
   check({DType::fp16, {1, 1, 128}, {385}});
   check({DType::bf16, {2, 2, 64}, {256}});
+  check({DType::fp16, {4, 2, 256}, {131}});
   check({DType::fp32, {6, 2, 16}, {100, 3}});
 }
 
 TEST_P(AttentionTiles, EmptyAndOneTokenSequences) {
-  for (const int size : {8, 64, 128}) {
+  for (const int size : {8, 64, 128, 256}) {
     check({DType::bf16, {2, 1, size}, {0, 0, 1, 0, 127, 1, 1, 0, 5, 0}});
     check({DType::bf16, {2, 1, size}, {1}});
     check({DType::bf16, {2, 1, size}, {0, 0}});
@@ -255,7 +257,7 @@ TEST_P(AttentionTiles, ASequenceIgnoresNeighboursThatHoldNaN) {
     const std::int64_t padding = std::ssize(rows) / (kLength + 2 * kBefore) * kBefore;
     return std::vector(rows.begin() + padding, rows.end() - padding);
   };
-  for (const int size : {16, 64, 128}) {
+  for (const int size : {16, 64, 128, 256}) {
     Problem problem{DType::bf16, {2, 1, size}, {kLength}};
     const Inputs inputs = random_inputs(problem);
     const Results alone = run_here(problem, inputs);

@@ -170,11 +170,16 @@ struct Head {
   double amplitude = 1;
 };
 
-// The logits are stored in the dtype. Coarse inputs let the reference round them the same way.
-Case cross_entropy_case(const std::string& name, const Head& head, bool is_final) {
+Indices rows_of(const Head& head) {
   Indices rows(head.labels);
   for (std::int64_t i = 0; i < head.labels; ++i)
     rows[i] = head.tokens - 1 - i * head.tokens / head.labels;
+  return rows;
+}
+
+// The logits are stored in the dtype. Coarse inputs let the reference round them the same way.
+Case cross_entropy_case(const std::string& name, const Head& head, bool is_final) {
+  const Indices rows = rows_of(head);
   const Indices targets = random_indices(head.labels, head.classes);
   const CrossEntropyOptions options{.scale = 3.0F, .is_final = is_final};
   return {"cross_entropy_" + name + (is_final ? "_final" : ""),
@@ -189,6 +194,31 @@ Case cross_entropy_case(const std::string& name, const Head& head, bool is_final
           },
           1,  // the logits' gradient
           is_final};
+}
+
+// Each row alone is a cross-entropy, scaled by its own gradient.
+Case row_losses_case(const std::string& name, const Head& head) {
+  Case test = cross_entropy_case(name, head, /*is_final=*/false);
+  const Indices rows = rows_of(head);
+  const Indices targets = random_indices(head.labels, head.classes);
+  test.name = "row_losses_" + name;
+  test.run = [=](const Tensors& in) {
+    return Tensors{linear_row_losses(in[0], in[1], on_device(rows), on_device(targets))};
+  };
+  test.solve = [=](const Problem& problem) {
+    Solution all(problem, {{head.labels}});
+    const Problem of_one{problem.dtype, problem.inputs, /*is_loss=*/true};
+    for (std::int64_t i = 0; i < head.labels; ++i) {
+      const Solution one = reference::linear_cross_entropy(of_one, {rows[i]}, {targets[i]}, 1);
+      all.outputs[0][i] = one.outputs[0][0];
+      for (std::size_t input = 0; input < 2; ++input) {
+        for (std::int64_t at = 0; at < one.gradients[input].size(); ++at)
+          all.gradients[input][at] += one.gradients[input][at] * problem.upstream(0, i);
+      }
+    }
+    return all;
+  };
+  return test;
 }
 
 std::vector<Case> make_cases() {
@@ -257,6 +287,7 @@ std::vector<Case> make_cases() {
       attention_case("window_of_one", {5, 40}, {2, 1, 16}, 2, 1),
       attention_case("window_and_sinks_64", {3, 270}, {2, 1, 64}, 2, 70, true),
       attention_case("window_128", {170}, {1, 1, 128}, 2, 9),
+      attention_case("long_256", {1, 140}, {2, 1, 256}),
       cpu_only(attention_case("window_over_blocks", {700, 129}, {2, 1, 3}, 2, 129, true)),
       cpu_only(attention_case("large_blocks", {450, 330}, {8, 8, 2})),
       cpu_only(attention_case("many_blocks", {700, 129}, {2, 1, 3})),
@@ -280,8 +311,12 @@ std::vector<Case> make_cases() {
     cases.push_back(cross_entropy_case("wider_than_a_block", {2, 2, 2, 17001}, is_final));
     cases.push_back(cross_entropy_case("logits_beyond_exp", {6, 5, 16, 24, 64}, is_final));
   }
+  cases.push_back(row_losses_case("no_labels", {4, 0, 8, 10}));
+  cases.push_back(row_losses_case("odd", {13, 7, 19, 101}));
+  cases.push_back(row_losses_case("three_chunks", {170, 150, 16, 40}));
   for (const Case& test : layer_cases()) cases.push_back(test);
   for (const Case& test : expert_cases()) cases.push_back(test);
+  for (const Case& test : delta_cases()) cases.push_back(test);
   return cases;
 }
 

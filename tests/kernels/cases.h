@@ -39,5 +39,7 @@ const std::vector<Case>& all_cases();
 std::vector<Case> layer_cases();
 /// Those of mixtures of experts and of LoRA.
 std::vector<Case> expert_cases();
+/// Those of the delta rule and its convolution.
+std::vector<Case> delta_cases();
 
 }  // namespace rondo::test

@@ -5,6 +5,7 @@
 
 #include "rondo/tests/runtime/dense_net.h"
 #include "rondo/tests/runtime/toy_model.h"
+#include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/paths.h"
 
 namespace rondo::test {
@@ -12,7 +13,6 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr std::size_t kMemory = 8 << 20;
 constexpr std::int64_t kRows = 11;
 
 double squared_error(const Doubles& a, const Doubles& b) {

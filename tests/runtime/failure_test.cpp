@@ -17,8 +17,6 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr std::size_t kMemory = 8 << 20;
-
 struct OwnError {
   int code;
 };

@@ -7,6 +7,7 @@
 #include "rondo/optim/adamw.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/tests/runtime/dense_net.h"
+#include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/paths.h"
 
 namespace rondo::test {
@@ -14,8 +15,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-constexpr std::size_t kMemory = 8 << 20;
 
 // The layers that had some activity in a step, once for each time.
 std::vector<int> layers_with(const std::vector<Timing>& timings, Activity activity) {

@@ -21,8 +21,6 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr std::size_t kMemory = 8 << 20;
-
 class Pipelines : public OnEachDevice {
  protected:
   Runtime two_workers() const { return Runtime({GetParam() + ":0,0", kMemory}); }

@@ -11,6 +11,9 @@
 
 namespace rondo::test {
 
+/// Ample for a toy model on one device.
+constexpr std::size_t kMemory = 8 << 20;
+
 /// Runs each test on "cpu" and on "cuda". The latter is skipped where there is no CUDA device.
 class OnEachDevice : public testing::TestWithParam<std::string> {
  protected:

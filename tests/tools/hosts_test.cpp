@@ -141,6 +141,20 @@ TEST_F(OnHosts, BalanceExpertsOverAllTheirRows) {
   expect_reference("aux", Ranks(5));
 }
 
+TEST_F(OnHosts, ComparePairsAsPyTorchDoes) {
+  const Json expected = read_json_object(fixtures_dir() / "preferences/expected.json");
+  model_ = fixtures_dir() / expected["base"].get<std::string>();
+  data_ = fixtures_dir() / "preferences/pairs.jsonl";
+  succeed({"--loss", "dpo", "--beta", expected["beta"].dump(), "--eval-data", data_}, 5);
+  const std::vector<Json> lines = read_json_lines(out_ / "metrics.jsonl");
+  for (const std::string key : {"loss", "reward_margin", "reward_accuracy"}) {
+    for (int step = 1; step <= 8; ++step)
+      EXPECT_NEAR(lines.at(step)[key], expected["full"]["steps"][step - 1][key], 1e-4)
+          << key << step;
+    EXPECT_NEAR(lines.back()["eval_" + key], expected["full"]["evaluation"][key], 1e-4) << key;
+  }
+}
+
 TEST_F(OnHosts, MatchPyTorchOverNcclAndGetMpisBits) {
   find_simulator();
   if (simulator_.empty()) return;

@@ -11,8 +11,8 @@
 #include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tests/tools/command.h"
+#include "rondo/tests/tools/fixture_runs.h"
 #include "rondo/tools/train/run_plan.h"
-#include "rondo/tools/train/set_flag.h"
 
 namespace rondo::test {
 namespace {
@@ -21,7 +21,6 @@ namespace fs = std::filesystem;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
-using Flags = std::map<std::string, std::string>;
 
 constexpr const char* kWeights = "adapter_model.safetensors";
 
@@ -34,46 +33,7 @@ std::map<std::string, Shape> shapes_in(const fs::path& file) {
   return shapes;
 }
 
-class Lora : public testing::Test {
- protected:
-  TrainOptions options_for(const fs::path& model, Flags flags) const {
-    flags.insert({{"data", model / "train.jsonl"},
-                  {"out", out_},
-                  {"devices", "cpu"},
-                  {"batch-size", "4"},
-                  {"steps", "4"},
-                  {"lr", "1e-2"}});
-    TrainOptions options{.job = {.model = model}};
-    for (const auto& [name, value] : flags) set_flag(options, name, value);
-    return options;
-  }
-
-  TrainResult tune(const fs::path& model, const Flags& flags) {
-    fs::remove_all(out_);
-    return train(options_for(model, flags), log_);
-  }
-
-  double loss_of(const fs::path& model, const fs::path& adapter, const fs::path& rows_from) const {
-    return evaluate({.model = model,
-                     .data = rows_from / "train.jsonl",
-                     .batch_size = 4,
-                     .runtime = {"cpu"},
-                     .adapter = adapter},
-                    log_)
-        .loss;
-  }
-
-  fs::path merged(const fs::path& model, const fs::path& adapter,
-                  std::optional<DType> dtype) const {
-    merge_adapter({model, adapter, scratch_ / "merged", dtype, /*overwrite=*/true});
-    return scratch_ / "merged";
-  }
-
-  TempDir scratch_;
-  fs::path out_ = scratch_ / "run";
-  std::string warnings_;
-  Log log_{.warning = [this](std::string_view text) { warnings_ += text; }};
-};
+using Lora = FixtureRuns;
 
 TEST_F(Lora, GivesPeftsLossMergedOrNot) {
   std::vector<std::tuple<fs::path, fs::path, double>> cases;
@@ -190,12 +150,7 @@ TEST_F(Lora, HasTheSameBitsAfterAStopOnOtherDevicesAndWithMappedWeights) {
     const std::size_t expected = bits(tune(family(name), flags).model);
     EXPECT_NE(expected, without_dropout);
 
-    fs::remove_all(out_);
-    TrainOptions stopped = options_for(family(name), flags);
-    std::int64_t step = 0;
-    stopped.on_step = [&](const StepReport& report) { step = report.step; };
-    stopped.job.should_stop = [&] { return step >= 2; };
-    EXPECT_EQ(train(stopped).model, out_ / "adapter.stopped");
+    EXPECT_EQ(tune_until(2, family(name), flags).model, out_ / "adapter.stopped");
     flags.insert(
         {{"devices", "cpu:0,1,2"}, {"device-memory", "1M"}, {"map-weights", fs::current_path()}});
     const TrainResult result = train(options_for(family(name), flags));

@@ -136,9 +136,11 @@ std::string name_of(const testing::TestParamInfo<Case>& entry) {
 class Reference : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
-    folder_ = fixtures_dir() / "models" / std::get<0>(GetParam());
-    if (!fs::exists(folder_)) folder_ = fixtures_dir() / "families" / std::get<0>(GetParam());
-    if (!fs::exists(folder_)) folder_ = shared_dir() / "reference" / std::get<0>(GetParam());
+    const std::string& name = std::get<0>(GetParam());
+    folder_ = shared_dir() / "reference" / name;
+    for (const char* kind : {"models", "families", "hybrids"}) {
+      if (fs::exists(fixtures_dir() / kind / name)) folder_ = fixtures_dir() / kind / name;
+    }
     SKIP_WITHOUT(folder_);
     if (runtime_.devices == "cuda:0" && find_cuda_devices().count == 0)
       GTEST_SKIP() << "no CUDA device";
@@ -434,7 +436,7 @@ std::vector<Case> cases_of(const Arguments& on_both, const Arguments& on_the_cpu
 }
 
 const Arguments kSharedMixtures = {"qwen3_moe", "gpt_oss", "gpt_oss_mxfp4"};
-const Arguments kOwnKinds = {"mistral", "qwen3_mixed", "gpt_oss_idle"};
+const Arguments kOwnKinds = {"mistral", "qwen3_mixed", "gpt_oss_idle", "qwen3_5", "qwen3_5_moe"};
 const Arguments kOwnLlamas = {"llama2", "yi"};
 
 INSTANTIATE_TEST_SUITE_P(, Family,

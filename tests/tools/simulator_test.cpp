@@ -76,6 +76,40 @@ TEST_F(Simulated, TrainsAMixtureToTheSameBitsAndNeverWaitsForItsRouter) {
   }
 }
 
+TEST_F(Simulated, TrainsQwen35ToTheSameBitsOnOneGpuOrThree) {
+  for (const char* name : {"qwen3_5", "qwen3_5_moe"}) {
+    const fs::path model = fixtures_dir() / "hybrids" / name;
+    std::set<std::string> results;
+    for (const char* gpus : {"1", "3"}) {
+      const Outcome outcome = run_rondo({"train",
+                                         "--model",
+                                         model,
+                                         "--data",
+                                         model / "train.jsonl",
+                                         "--out",
+                                         out_.path(),
+                                         "--overwrite",
+                                         "--steps",
+                                         "2",
+                                         "--batch-size",
+                                         "3",
+                                         "--no-shuffle",
+                                         "--micro-batches",
+                                         "3",
+                                         "--lr",
+                                         "1e-2",
+                                         "--save-dtype",
+                                         "fp32",
+                                         "--device-memory",
+                                         "8M"},
+                                        {simulator_, "--gpus", gpus, "--seed", gpus});
+      ASSERT_EQ(outcome.status, 0) << outcome.err;
+      results.insert(bits_of_run(out_.path()));
+    }
+    EXPECT_EQ(results.size(), 1U) << name;
+  }
+}
+
 TEST_F(Simulated, BenchRuns) {
   const Outcome outcome = run_rondo(
       {"bench", "--model", model_.path(), "--batch-size", "2", "--max-length", "8",

@@ -2,9 +2,12 @@
 
 #include "rondo/kernels/attention.h"
 #include "rondo/kernels/decoder_ops.h"
+#include "rondo/kernels/delta_rule.h"
 #include "rondo/kernels/expert_gate.h"
 #include "rondo/kernels/expert_linear.h"
+#include "rondo/kernels/partial_sums.h"
 #include "rondo/kernels/routing.h"
+#include "rondo/kernels/short_conv.h"
 #include "rondo/tools/bench/kernel_cases.h"
 
 // The model's MLP as 32 experts of an eighth of its width, of which a token uses 8.
@@ -94,6 +97,49 @@ void add_expert_cases(Cases& cases, const Shapes& s) {
                     o.out(weights)});
     });
   }
+
+  const auto conv_of = [=](Operands& o, void* y) {
+    constexpr std::int64_t kTaps = 4;
+    return ShortConv{o.dtype,
+                     s.tokens,
+                     s.heads.qkv_width(),
+                     kTaps,
+                     o.indices(s.tokens, 1, s.row),
+                     o.in(s.tokens * s.heads.qkv_width()),
+                     o.in(kTaps * s.heads.qkv_width()),
+                     y};
+  };
+  add("ShortConv", [=](Operands& o) { o.time(conv_of(o, o.out(s.tokens * s.heads.qkv_width()))); });
+  add("ShortConvGradient", [=](Operands& o) {
+    const ShortConv op = conv_of(o, o.in(s.tokens * s.heads.qkv_width()));
+    o.time(ShortConvGradient{op, o.sums(op.taps * op.width),
+                             o.workspace<float>(partial_sums(s.tokens) * op.taps * op.width)});
+  });
+  // Random gates would make the state grow without bound.
+  const auto delta_of = [=](Operands& o) {
+    const DeltaHeads heads{s.heads.key_value, s.heads.query, s.heads.size, s.heads.size};
+    const std::int64_t gates = s.tokens * heads.value;
+    DeltaRule op{o.dtype,
+                 s.tokens,
+                 s.tokens / s.row,
+                 heads,
+                 o.in(s.tokens * heads.qkv_width()),
+                 o.constants(gates, -0.1F),
+                 o.constants(gates, 0.5F),
+                 o.indices(s.tokens / s.row + 1, s.row, s.tokens + 1)};
+    op.chunk_states = o.floats_in(op.chunk_slots() * heads.state_size());
+    op.workspace = o.workspace<float>(op.teams() * op.team_floats());
+    return op;
+  };
+  add("DeltaRuleForward", [=](Operands& o) {
+    o.time(DeltaRuleForward{delta_of(o), o.out(s.tokens * s.attended())});
+  });
+  add("DeltaRuleBackward", [=](Operands& o) {
+    const std::int64_t values = s.tokens * s.attended();
+    o.time(DeltaRuleBackward{delta_of(o), o.in(values), o.out(2 * values), o.out(values),
+                             o.floats_out(s.tokens * s.heads.query),
+                             o.floats_out(s.tokens * s.heads.query)});
+  });
 
   add("SinksBackward", [=](Operands& o) {
     const std::int64_t rows = s.tokens * s.heads.query;

@@ -41,6 +41,11 @@ class Operands {
   T* workspace(std::int64_t count) {
     return address_of<T>(tensors_.emplace_back(empty({count}, dtype_of<T>())));
   }
+  const float* constants(std::int64_t count, float value) {
+    work.read += count * sizeof(float);
+    return address_of<float>(
+        tensors_.emplace_back(copy_here(Tensor::from(std::vector(count, value)))));
+  }
   /// 0, step, 2 step, ..., modulo `limit`.
   const std::int32_t* indices(std::int64_t count, std::int64_t step, std::int64_t limit) {
     std::vector<std::int32_t> values(count);
@@ -89,7 +94,7 @@ using Cases = std::vector<Case>;
 
 /// The kernels under the general ops: broadcasting, reductions, softmax and the like.
 void add_op_cases(Cases& cases, const Shapes& shapes);
-/// Mixtures of experts, packed weights and decoding.
+/// Mixtures of experts, packed weights, DeltaNets and decoding.
 void add_expert_cases(Cases& cases, const Shapes& shapes);
 /// Convolution, normalisation and pooling. Call it while the Rig lives.
 void add_layer_cases(Cases& cases, const Shapes& shapes);

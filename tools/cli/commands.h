@@ -17,12 +17,14 @@ struct TokenizeOptions {
   std::optional<std::string> text;
   std::filesystem::path text_file;
   bool show = false;
+  LossKind loss = LossKind::cross_entropy;
 };
 
 // Each prints its result to standard output, and throws on failure.
 /// Returns the exit status, which tells of a signal that stopped it.
 int run_train(TrainOptions options, bool json);
 void run_export(const ExportOptions& options, bool json);
+void run_gguf_export(const GgufOptions& options, bool json);
 void run_merge(const MergeOptions& options, bool json);
 void run_generate(GenerateOptions options, bool json);
 void run_eval(const JobOptions& options, bool json);

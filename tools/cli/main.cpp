@@ -169,7 +169,7 @@ void add_host_flags(CLI::App& command, JobOptions& job) {
 
 // `training` is null where nothing trains.
 void add_tuning_flags(CLI::App& command, JobOptions& job, TrainOptions* training) {
-  Flags flags(command, training != nullptr ? "LoRA and experts" : "The weights");
+  Flags flags(command, training != nullptr ? "LoRA, tokens and the loss" : "The weights");
   if (training != nullptr) flags.shared(tuning_flags(), *training);
   flags.shared(base_flags(), job);
 }
@@ -237,8 +237,9 @@ CLI::Option* add_train_flags(CLI::App& command, TrainOptions& options) {
 
   Flags update(command, "The update");
   add_update_flags(update, options);
-  update.number<double>("--lr", options.lr,
-                        "Peak learning rate [for adamw 2e-5; LoRA 2e-4; from scratch 6e-4]");
+  update.number<double>(
+      "--lr", options.lr,
+      "Peak learning rate [for adamw 2e-5; LoRA 2e-4; from scratch 6e-4; dpo 1/40]");
   update.choice("--schedule", kDecayNames, options.schedule, "How it decays [cosine]");
   // The library cannot tell the default schedule from one that was asked for.
   command.get_option("--schedule")->each([&options](const std::string& text) {
@@ -350,14 +351,26 @@ void add_tokenize_flags(CLI::App& command, TokenizeOptions& options) {
   add_thread_flag(flags, options.job.runtime.threads);
 }
 
-void add_export_flags(CLI::App& command, ExportOptions& options) {
+void add_export_flags(CLI::App& command, ExportOptions& options, GgufOptions& gguf) {
   Flags flags(command, "Options");
-  flags.path("run", "DIR", options.run, "A run's folder, or a checkpoint's")->required();
-  flags.path("--out", "DIR", options.out, "The model's folder")->required();
+  flags.path("run", "DIR", options.run, "A run's folder, or a checkpoint's");
+  flags.path("--out", "DIR", options.out, "The model's folder");
   flags.number<std::int64_t>("--step", options.step, "The checkpoint's [the newest]");
   flags.toggle("--best", options.best, "Or the one with the lowest evaluation loss");
   flags.choice("--save-dtype", kDTypeNames, options.save_dtype, "[as the run saves its model]");
-  flags.toggle("--overwrite", options.overwrite, "Replace the model that is in --out");
+  flags.toggle("--overwrite", options.overwrite, "Replace the model that is there");
+
+  Flags serving(command, "For llama.cpp and Ollama, in place of a run and --out");
+  CLI::Option* file =
+      serving.path("--gguf", "FILE", gguf.file, "Write this, and a Modelfile beside it");
+  file->needs(
+      serving.path("--model", "DIR|HUB_ID", gguf.model, "A Hugging Face folder, or a hub id")
+          ->needs(file));
+  serving.choice("--gguf-type", kGgufTypeNames, gguf.type, "Of its matrices [bf16]");
+  add_thread_flag(serving, gguf.threads);
+  command.get_option("--gguf-type")->needs(file);
+  for (const char* flag : {"run", "--out", "--step", "--best", "--save-dtype"})
+    file->excludes(command.get_option(flag));
 }
 
 void add_merge_flags(CLI::App& command, MergeOptions& options) {
@@ -450,12 +463,18 @@ int run(int argc, char** argv) {
   CLI::App& tokenize = *app.add_subcommand("tokenize", "Print rows as they would be trained on");
   tokenize.footer("Example: rondo tokenize --model Qwen/Qwen3-0.6B --data chats.jsonl --show");
   add_tokenize_flags(tokenize, tokenizing);
+  Flags(tokenize, "Options")
+      .choice("--loss", kLossNames, tokenizing.loss, "With dpo, a pair is printed as two rows");
   add_idle_seed_flag(tokenize, unused_seed);
 
   ExportOptions exporting;
-  CLI::App& export_run = *app.add_subcommand("export", "Turn a checkpoint into a model folder");
-  export_run.footer("Example: rondo export run --step 1000 --out model");
-  add_export_flags(export_run, exporting);
+  CLI::App& export_run =
+      *app.add_subcommand("export", "Turn a checkpoint into a model, or a model into GGUF");
+  GgufOptions serving;
+  export_run.footer(
+      "Example: rondo export run --step 1000 --out model\n         rondo export --model run/model "
+      "--gguf model.gguf");
+  add_export_flags(export_run, exporting, serving);
 
   MergeOptions merging;
   CLI::App& merge = *app.add_subcommand("merge", "Fold an adapter into its base");
@@ -486,7 +505,11 @@ int run(int argc, char** argv) {
         "--map-weights is for a frozen base, so training with it needs --lora-rank or --adapter");
   }
   if (train.parsed()) return run_train(training, json);
-  if (export_run.parsed()) {
+  if (export_run.parsed() && !serving.file.empty()) {
+    serving.overwrite = exporting.overwrite;
+    run_gguf_export(serving, json);
+  } else if (export_run.parsed()) {
+    RONDO_CHECK(!exporting.run.empty(), "give a run and --out, or --model and --gguf");
     run_export(exporting, json);
   } else if (merge.parsed()) {
     run_merge(merging, json);

@@ -7,6 +7,7 @@
 #include "rondo/core/parallel.h"
 #include "rondo/models/families.h"
 #include "rondo/models/hub/hub.h"
+#include "rondo/models/pairs.h"
 #include "rondo/models/text/tokenizer.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
@@ -64,16 +65,20 @@ void run_tokenize(const TokenizeOptions& options) {
   const fs::path folder = resolve_model(options.job.model, HubFiles::text, console.log());
   if (options.job.data.empty()) return tokenize_text(options, folder);
 
-  const Dataset data =
-      read_dataset(data_of(options.job), data_options(options.job, folder), console.log());
+  DataOptions reading = data_options(options.job, folder);
+  reading.has_pairs = options.loss == LossKind::dpo;
+  const Dataset data = read_dataset(data_of(options.job), reading, console.log());
   std::optional<Tokenizer> tokenizer;
   if (options.show) tokenizer = Tokenizer::load(folder / "tokenizer.json");
   for (std::int64_t i = 0; i < data.size(); ++i) {
-    const Row row = data[i];
-    print_result(tokenizer
-                     ? show_labels(row, *tokenizer)
-                     : fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n",
-                                   fmt::join(row.input_ids, ","), fmt::join(row.labels, ",")));
+    for (const Row& row : halves_of(data[i])) {
+      if (row.labels.empty()) continue;
+      std::vector labels(row.labels.begin(), row.labels.end());
+      if (labels.front() == kSecondSequence) labels.front() = kIgnoredLabel;
+      print_result(tokenizer ? show_labels(row, *tokenizer)
+                             : fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n",
+                                           fmt::join(row.input_ids, ","), fmt::join(labels, ",")));
+    }
   }
 }
 

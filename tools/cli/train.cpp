@@ -105,6 +105,14 @@ void run_export(const ExportOptions& options, bool json) {
       printable(fmt::format("the model of step {} is in {}\n", step, options.out.string())));
 }
 
+void run_gguf_export(const GgufOptions& options, bool json) {
+  Console console;
+  const std::string modelfile = export_gguf(options, console.log());
+  if (json) return print_json({{"gguf", options.file.string()}, {"modelfile", modelfile}});
+  print_result(
+      printable(fmt::format("wrote {}, and {} for Ollama\n", options.file.string(), modelfile)));
+}
+
 void run_merge(const MergeOptions& options, bool json) {
   Console console;
   merge_adapter(options, console.log());

@@ -23,6 +23,8 @@ struct DataOptions {
   ReadOptions read = {};
   /// Called every few megabytes. It throws to end the reading.
   std::function<void()> on_progress = {};
+  /// Rows have `chosen` and `rejected`; see models/pairs.h. Each sequence is cut by itself.
+  bool has_pairs = false;
 };
 
 /// A path, or rows in memory, or neither; and perhaps further paths.

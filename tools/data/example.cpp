@@ -140,6 +140,8 @@ class ExampleReader {
     for (const auto& [key, value] : row_.items())
       keys +=
           fmt::format("{}`{}`{}", keys.empty() ? "" : ", ", key, is_empty(value) ? " (empty)" : "");
+    RONDO_CHECK(!row_.contains("rejected"),
+                "the row has {:.200}. To train on such pairs, add --loss dpo.", keys);
     fail("the row has {:.200}. {}.", keys.empty() ? "no fields" : keys, kExpectedFields);
   }
 

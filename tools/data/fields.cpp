@@ -70,26 +70,37 @@ bool RowShape::uses(std::string_view field) const {
 }
 
 std::vector<const RowShape*> Columns::shapes_of(const FieldSet& fields) const {
+  static constexpr RowShape kPair = {RowKind::completion, "chosen", "rejected", {}};
   std::vector<const RowShape*> shapes;
+  if (fields.contains(kPair.question) && fields.contains(kPair.content)) shapes.push_back(&kPair);
   for (const RowShape& shape : kShapes) {
     if (fields.contains(shape.content) &&
         (shape.question.empty() || fields.contains(shape.question)))
       shapes.push_back(&shape);
   }
   for (const RowShape& shape : kShapes) {
-    if (!needs_answers_ && fields.contains(shape.question) && !fields.contains(shape.content))
+    if (use_ == RowUse::prompts && fields.contains(shape.question) &&
+        !fields.contains(shape.content))
       shapes.push_back(&shape);
   }
   return shapes;
 }
 
-Columns::Columns(const std::map<std::string, std::string>& renamed, bool needs_answers)
-    : needs_answers_(needs_answers) {
+const FieldSet& Columns::known_fields() const {
+  static const FieldSet kWithPairs = [] {
+    FieldSet all = all_fields();
+    all.insert({"chosen", "rejected"});
+    return all;
+  }();
+  return use_ == RowUse::pairs ? kWithPairs : all_fields();
+}
+
+Columns::Columns(const std::map<std::string, std::string>& renamed, RowUse use) : use_(use) {
   for (const auto& [field, column] : renamed) {
-    const auto known = all_fields().find(field);
-    RONDO_CHECK(known != all_fields().end(),
+    const auto known = known_fields().find(field);
+    RONDO_CHECK(known != known_fields().end(),
                 "--column {}={}: there is no field `{}`. Write FIELD=COLUMN, with one of: {}.",
-                field, column, field, fmt::join(all_fields(), ", "));
+                field, column, field, fmt::join(known_fields(), ", "));
     RONDO_CHECK(renamed_.emplace(plain_name(column), *known).second,
                 "--column takes `{}` for two fields. Keep one.", column);
   }
@@ -99,8 +110,8 @@ Columns::Meaning Columns::meaning_of(std::string_view name) const {
   const std::string plain = plain_name(name);
   if (const auto found = renamed_.find(plain); found != renamed_.end())
     return {found->second, Meaning::renamed};
-  const auto found = all_fields().find(plain == "system_prompt" ? "system" : plain);
-  if (found == all_fields().end()) return {};
+  const auto found = known_fields().find(plain == "system_prompt" ? "system" : plain);
+  if (found == known_fields().end()) return {};
   return {*found, *found == name ? Meaning::exact : Meaning::spelt_otherwise};
 }
 

@@ -36,12 +36,14 @@ using FieldSet = std::set<std::string_view>;
 /// For messages: the fields that are expected, and how to name others.
 extern const char* const kExpectedFields;
 
+enum class RowUse { training, prompts, pairs };
+
 /// Which field a column or a key stands for, whatever its letter case and spaces.
 class Columns {
  public:
   /// Takes ReadOptions::columns, and throws if that names no field.
   explicit Columns(const std::map<std::string, std::string>& renamed = {},
-                   bool needs_answers = true);
+                   RowUse use = RowUse::training);
 
   struct Meaning {
     /// Empty if it is none.
@@ -54,7 +56,9 @@ class Columns {
   std::vector<const RowShape*> shapes_of(const FieldSet& fields) const;
 
  private:
-  bool needs_answers_;
+  const FieldSet& known_fields() const;
+
+  RowUse use_;
   std::map<std::string, std::string_view> renamed_;
 };
 

@@ -84,7 +84,7 @@ class Completer {
 
 std::vector<Prompt> read_prompts(const DataSource& source, const DataOptions& options,
                                  const PromptStyle& style, const Log& log) {
-  const Columns columns(options.read.columns, /*needs_answers=*/false);
+  const Columns columns(options.read.columns, RowUse::prompts);
   const RowEncoder encoder(options, columns);
   std::vector<Prompt> prompts;
   std::int64_t rows = 0;

@@ -161,6 +161,7 @@ class Tokenising {
       if (loses_row || others_.size() < kMaxKindsOfWarning || others_.contains(warning))
         others_[warning].add(place);
     }
+    if (options_.has_pairs && !row.sequences.empty()) return add_pair(row.sequences, place);
     for (const Sequence& sequence : row.sequences) {
       if (row.is_document && std::ssize(sequence.input_ids) > options_.max_length) {
         add_pieces(sequence);
@@ -178,6 +179,27 @@ class Tokenising {
       const auto piece = ids.subspan(first, std::min(options_.max_length, std::ssize(ids) - first));
       writer_.add({piece, piece}, /*continues=*/first > 0);
     }
+  }
+
+  // With an answer cut off whole, there is nothing to compare.
+  void add_pair(const std::vector<Sequence>& halves, const Place& place) {
+    Sequence pair;
+    bool is_cut = false;
+    for (const Sequence& half : halves) {
+      const std::int64_t length = std::min(std::ssize(half.input_ids), options_.max_length);
+      const Row kept{std::span(half.input_ids).first(length), std::span(half.labels).first(length)};
+      longest_uncut_ = std::max(longest_uncut_, half.input_ids.size());
+      is_cut |= length < std::ssize(half.input_ids);
+      if (count_labels(kept) == 0)
+        return others_[fmt::format("passed over, as an answer has no token within --max-length {}",
+                                   options_.max_length)]
+            .add(place);
+      pair.labels.push_back(pair.labels.empty() ? kIgnoredLabel : kSecondSequence);
+      pair.labels.insert(pair.labels.end(), kept.labels.begin() + 1, kept.labels.end());
+      pair.input_ids.insert(pair.input_ids.end(), kept.input_ids.begin(), kept.input_ids.end());
+    }
+    writer_.add({pair.input_ids, pair.labels}, /*continues=*/false, is_cut);
+    if (is_cut) cut_.add(place);
   }
 
   void add_cut(const Sequence& sequence, bool continues, const Place& place) {
@@ -247,7 +269,7 @@ class DatasetReader {
       : source_(source),
         options_(options),
         log_(log),
-        columns_(options.read.columns),
+        columns_(options.read.columns, options.has_pairs ? RowUse::pairs : RowUse::training),
         encoder_(options, columns_) {}
 
   Dataset read() {

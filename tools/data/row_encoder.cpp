@@ -12,6 +12,7 @@
 #include "rondo/models/text/jinja/strings.h"
 #include "rondo/models/text/text_encoder.h"
 #include "rondo/tools/data/example.h"
+#include "rondo/tools/data/pair_rows.h"
 
 namespace rondo {
 namespace {
@@ -129,6 +130,29 @@ class RowEncoder::Model {
     }
     for (const Sequence& sequence : row.sequences) check_tokens(sequence.input_ids, example.field);
     return row;
+  }
+
+  bool has_pairs() const { return options_.has_pairs; }
+
+  EncodedRow encode_pair(const Json& row, const Columns& columns) {
+    FieldSet renamed;
+    const Columns plain;
+    const auto [first, second] = split_pair(row, columns, renamed);
+    const auto encode_answer = [&](const Json& own) {
+      Example example = read_example(own, plain, vocab_size());
+      // A question's `history` is no part of its answer.
+      if (std::vector<bool>& is_trained = example.conversation.is_trained;
+          own.contains("response") && !is_trained.empty())
+        std::fill(is_trained.begin(), is_trained.end() - 1, false);
+      return encode(std::move(example));
+    };
+    EncodedRow pair = encode_answer(first);
+    pair.renamed = renamed;
+    if (pair.sequences.empty()) return pair;
+    pair.sequences.push_back(encode_answer(second).sequences.at(0));
+    if (first == second)
+      pair.warnings.emplace_back("whose two answers are the same, and teach nothing");
+    return pair;
   }
 
   Prompt encode_prompt(Example example) {
@@ -258,6 +282,7 @@ RowEncoder::~RowEncoder() = default;
 
 EncodedRow RowEncoder::encode(std::string_view json, std::string_view origin) const {
   return with_origin(json, origin, [&] {
+    if (model_->has_pairs()) return model_->encode_pair(parse_row(json), columns_);
     return model_->encode(read_example(parse_row(json), columns_, model_->vocab_size()));
   });
 }

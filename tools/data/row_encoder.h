@@ -22,7 +22,7 @@ struct Sequence {
 
 /// A whole row, before it is cut.
 struct EncodedRow {
-  /// None if it is passed over, and several with --split-turns.
+  /// None if it is passed over, several with --split-turns, and two for a pair.
   std::vector<Sequence> sequences;
   /// Then it may be split anywhere.
   bool is_document = false;

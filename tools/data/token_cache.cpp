@@ -70,7 +70,7 @@ void add_settings(Key& key, const DataOptions& options) {
           fs::last_write_time(own_file(), error).time_since_epoch().count());
   key.add(options.vocab_size, options.max_length, static_cast<int>(options.train_on),
           static_cast<int>(read.data_format), read.encoding, static_cast<int>(read.document),
-          read.skip_bad_rows, read.split_turns);
+          read.skip_bad_rows, read.split_turns, options.has_pairs);
   key.add_map(read.columns);
   key.add_map(read.template_args);
   std::map<std::string, std::string> files = read_model_files(options.model_dir);

@@ -24,6 +24,8 @@ TrainOptions training_for(const BenchOptions& options) {
                 count);
   }
   TrainOptions run = options.train;
+  RONDO_CHECK(run.loss == LossKind::cross_entropy,
+              "`rondo bench` has no pairs, so leave out --loss");
   run.from_scratch = true;
   if (run.job.dtype == DType::fp16) run.loss_scale = kLossScale;
   // The first measured step starts beside the update before it. So that the window gains nothing by
@@ -43,10 +45,17 @@ double model_flops_per_token(const DecoderConfig& config, std::int64_t row_lengt
   double attention = 0;
   for (const BlockConfig& block : config.blocks) {
     const ExpertsConfig& experts = config.experts;
+    const DeltaHeads& heads = config.delta_heads;
+    const std::int64_t active = experts.per_token * experts.width + experts.shared_width;
+    weights += hidden *
+               real(block.has_experts ? 3 * active + experts.count : 3 * config.intermediate_size);
+    if (block.is_linear) {
+      weights += hidden * real(heads.qkv_width() + 2 * (heads.value_width() + heads.value));
+      attention += 3 * real(heads.state_size());  // it is read twice, and written
+      continue;
+    }
     weights +=
-        hidden * (real(config.heads.qkv_width()) + queries +
-                  real(block.has_experts ? 3 * experts.per_token * experts.width + experts.count
-                                         : 3 * config.intermediate_size));
+        hidden * (real(config.heads.qkv_width()) + queries * (config.gated_attention ? 2 : 1));
     // Two products, each with the half of the row that the mean token sees, or with its window.
     attention +=
         queries * real(block.window > 0 ? std::min(row_length, 2 * block.window) : row_length);

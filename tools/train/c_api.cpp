@@ -259,7 +259,8 @@ rondo_status rondo_load(const char* folder_or_id, const rondo_options* options,
                              .map_weights = run.job.map_weights,
                              .adapter = run.job.adapter,
                              .lora = run.lora,
-                             .quantize = run.job.quantize});
+                             .quantize = run.job.quantize,
+                             .add_tokens = run.add_tokens});
     });
     *model = new rondo_model{std::move(loaded)};
   });

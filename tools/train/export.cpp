@@ -7,6 +7,7 @@
 #include "rondo/core/numeric.h"
 #include "rondo/core/safetensors.h"
 #include "rondo/models/adapter_files.h"
+#include "rondo/models/composite.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/stored_weights.h"
 #include "rondo/runtime/snapshot_files.h"
@@ -79,7 +80,13 @@ void write_model(const fs::path& checkpoint, const Json& record,
     return ModelFiles(checkpoint).write_text_files(out);
   }
   check_holds_no_adapter(out);
-  write_safetensors_folder(out, sources, kShardBytes);
+  std::vector<TensorSource> carried;
+  if (fs::exists(checkpoint / kCarriedFile))
+    carried = carried_tensors(std::make_shared<SafetensorsReader>(
+        SafetensorsReader::open_file(checkpoint / kCarriedFile)));
+  write_safetensors_folder(
+      out, as_published(sources, read_json_object(checkpoint / "config.json"), carried),
+      kShardBytes);
   if (record.at("settings").contains("image_size")) {
     replace_file(out / "config.json", read_file(checkpoint / "config.json"));
   } else {

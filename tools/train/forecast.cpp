@@ -9,6 +9,7 @@
 #include "rondo/core/parameter_block.h"
 #include "rondo/kernels/attention.h"
 #include "rondo/models/balancing.h"
+#include "rondo/models/pairs.h"
 #include "rondo/optim/rules.h"
 #include "rondo/runtime/hosts/link.h"
 #include "rondo/runtime/plan_search.h"
@@ -202,6 +203,7 @@ std::int64_t Forecaster::parameter_count(const Scenario& scenario) {
 }
 
 Batch Forecaster::example(const BatchBounds& bounds, bool trains) const {
+  if (config_.tuning.compares_pairs) return example_of_pairs(bounds);
   Batch batch = bounds.example();
   if (trains && config_.tuning.balancing_coefficient > 0)
     batch.inputs = balance(batch.inputs, {}, config_).inputs;
@@ -257,7 +259,7 @@ const Survey& Forecaster::survey(const Scenario& scenario, std::size_t workload,
                                  const Split& split) {
   const Workload& batches = scenario.workloads[workload];
   const std::int64_t rows = scenario.job.batch_size;
-  const std::int64_t length = max_length(scenario.job);
+  const std::int64_t length = max_length(scenario.job) * (config_.tuning.compares_pairs ? 2 : 1);
   const auto [entry, is_new] = surveys_.try_emplace(
       {batches.data,
        {static_cast<std::int64_t>(workload), rows, length, split.tokens, split.pieces}});

@@ -14,16 +14,18 @@ constexpr std::int64_t kTokensAtOnce = 4096;
 // One prompt, and what has been generated for it.
 class Continuation {
  public:
-  Continuation(const Prompt& prompt, std::int64_t first_row, const GenerationRules& rules)
+  Continuation(const Prompt& prompt, std::int64_t first_row, std::int32_t place,
+               const GenerationRules& rules)
       : prompt_(prompt),
         rules_(rules),
         first_row_(first_row),
+        place_(place),
         ids_(prompt.ids),
         result_{.index = prompt.index,
                 .prompt_tokens = std::ssize(prompt.ids),
                 .has_text = rules.tokenizer.has_value()} {}
 
-  Decoding::Sequence sequence() const { return {ids_, first_row_}; }
+  Decoding::Sequence sequence() const { return {ids_, first_row_, place_}; }
   bool has_ended() const {
     return result_.has_stopped || std::ssize(result_.ids) == rules_.options.max_new_tokens;
   }
@@ -60,6 +62,7 @@ class Continuation {
   const Prompt& prompt_;
   const GenerationRules& rules_;
   std::int64_t first_row_;
+  std::int32_t place_;
   std::vector<std::int32_t> ids_;
   Generation result_;
   std::string unsent_;
@@ -99,7 +102,7 @@ std::vector<Generation> generate_batch(Decoding& decoding, std::span<const Promp
   std::vector<Continuation*> running;
   std::int64_t row = 0;
   for (const Prompt& prompt : prompts) {
-    running.push_back(&all.emplace_back(prompt, row, rules));
+    running.push_back(&all.emplace_back(prompt, row, static_cast<std::int32_t>(all.size()), rules));
     row += std::ssize(prompt.ids) + rules.options.max_new_tokens;
   }
   for (std::size_t begin = 0, end = 0; begin < all.size(); begin = end) {

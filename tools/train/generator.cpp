@@ -124,7 +124,7 @@ std::shared_ptr<Device> open_device(RuntimeOptions options,
 
 struct Fit {
   std::int64_t batch_size;
-  std::int64_t cache_rows = 0;
+  DecodingBounds bounds = {};
   std::size_t weight_room = 0;
 };
 
@@ -153,8 +153,7 @@ Fit fit_batches(const GenerateOptions& options, const LanguageModel& model, bool
         Decoding::needs(model.decoder(), model.config(), model.dtype(), bounds);
     const std::size_t least =
         needs.cache + needs.activations + (device != nullptr ? needs.weights : 0);
-    if (least <= room)
-      return {fit.batch_size, bounds.cache_rows, room - needs.cache - needs.activations};
+    if (least <= room) return {fit.batch_size, bounds, room - needs.cache - needs.activations};
     RONDO_CHECK(fit.batch_size > 1,
                 "the longest prompt and its new tokens need {}, of which {} is their cache, and {} "
                 "has {}. Lower --max-new-tokens, shorten the prompt, or allow more memory.",
@@ -197,7 +196,7 @@ std::vector<Generation> run_generation(const GenerateOptions& options, const Log
     model->load(&weights, 0, log);
   }
 
-  Decoding decoding(model->decoder(), model->config(), model->dtype(), device, fit.cache_rows,
+  Decoding decoding(model->decoder(), model->config(), model->dtype(), device, fit.bounds,
                     fit.weight_room);
   say(log.info, "model: {}, in {} on {}{}", job.model, to_string(model->dtype()),
       device ? device->name() : "the CPU",

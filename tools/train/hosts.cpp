@@ -28,9 +28,9 @@ constexpr std::size_t kLargestBucket = 1 << 30;
 
 // Inputs are compared by their contents, once they have been read.
 constexpr const char* kOwnSettings[] = {
-    "devices",     "device_memory", "threads",     "ram",        "pinned_limit",
-    "host_memory", "plan",          "model",       "adapter",    "data",
-    "more_data",   "eval_data",     "map_weights", "data_cache", "chat_template"};
+    "devices",     "device_memory", "threads",    "ram",          "pinned_limit", "host_memory",
+    "plan",        "model",         "adapter",    "data",         "more_data",    "eval_data",
+    "map_weights", "data_cache",    "add_tokens", "chat_template"};
 
 // The file is looked for a while, since a network file system may be slow to show it.
 void check_shared_folder(Cluster& cluster, const fs::path& out) {

@@ -38,6 +38,17 @@ void check_saves_and_evaluations(const TrainOptions& options) {
   RONDO_CHECK(options.resume || !options.allow_changes, "--allow-changes needs --resume");
 }
 
+void check_loss_options(const TrainOptions& options) {
+  const bool is_dpo = options.loss == LossKind::dpo;
+  RONDO_CHECK(is_dpo || !options.beta, "--beta needs --loss dpo. Adam's are --beta1 and --beta2.");
+  RONDO_CHECK(beta_of(options) > 0 && beta_of(options) <= 1e6,
+              "--beta must be above 0, such as 0.1");
+  RONDO_CHECK(!is_dpo || (options.job.train_on == TrainOn::assistant &&
+                          !options.job.read.split_turns && options.router_aux_loss_coef == 0),
+              "--loss dpo compares just the two answers, so leave out --train-on, --split-turns "
+              "and --router-aux-loss-coef");
+}
+
 void check_save_plan(const TrainOptions& options) {
   const fs::path& file = options.save_plan;
   std::error_code error;
@@ -147,6 +158,7 @@ void check_train_options(const TrainOptions& options) {
   RONDO_CHECK(is_compute_dtype(options.save_dtype.value_or(DType::fp32)),
               "--save-dtype must be bf16, fp16 or fp32");
   choose_optimizer(options);
+  check_loss_options(options);
   check_hosts_options(options.hosts);
   check_saves_and_evaluations(options);
   check_job_options(options.job);
@@ -182,6 +194,8 @@ Workload training_on(const Dataset* data, const TrainOptions& options) {
           options.epochs.value_or(1)};
 }
 
+double beta_of(const TrainOptions& options) { return options.beta.value_or(0.1); }
+
 bool has_adapter(const TrainOptions& options) {
   return options.lora.rank > 0 || !options.job.adapter.empty();
 }
@@ -191,10 +205,12 @@ Recipe recipe_of(const JobOptions& job, const TrainOptions* training) {
           .adapter = job.adapter,
           .lora = training != nullptr ? training->lora : LoraOptions(),
           .quantize = job.quantize,
-          .is_frozen = training == nullptr};
+          .is_frozen = training == nullptr,
+          .add_tokens = training != nullptr ? training->add_tokens : fs::path()};
 }
 
-DecoderConfig with_balancing(DecoderConfig config, const TrainOptions* training) {
+DecoderConfig with_loss(DecoderConfig config, const TrainOptions* training) {
+  config.tuning.compares_pairs = training != nullptr && training->loss == LossKind::dpo;
   config.tuning.balancing_coefficient = training != nullptr ? training->router_aux_loss_coef : 0;
   RONDO_CHECK(config.tuning.balancing_coefficient == 0 || config.blocks_with_experts() > 0,
               "--router-aux-loss-coef is for a mixture of experts, and {} is none. Leave it out.",
@@ -255,7 +271,7 @@ Job::Job(const JobOptions& options, const TrainOptions* training, Log log,
       model_(is_loaded_ ? std::move(loaded)
                         : std::make_shared<LanguageModel>(folder_, scenario_.dtype(),
                                                           recipe_of(options, training), log_)),
-      forecaster_(with_balancing(model_->config(), training)),
+      forecaster_(with_loss(model_->config(), training)),
       runtime_(runtime_options()),
       pipeline_(runtime_, model_->decoder().layers(), pipeline_options(training, scenario_.plan)) {
   if (!options.map_weights.empty()) model_->map_weights(options.map_weights);
@@ -319,7 +335,7 @@ void Job::refuse(const Forecast& forecast) {
 }
 
 DataContext Job::data_context() {
-  return {model_->text_folder(), model_->config(), scenario_.job, log_, stop_};
+  return {model_->text_folder(), forecaster_.config(), scenario_.job, log_, stop_};
 }
 
 std::optional<std::string> Job::commit() const {
@@ -371,9 +387,9 @@ Forecast Job::plan(std::vector<Workload> workloads) {
   for (std::size_t i = 0; i < forecast.surveys.size(); ++i) {
     const bool trains = scenario_.workloads[i].trains;
     const Batch example = forecaster_.example(forecast.surveys[i].largest, trains);
+    const CallKind kind = trains ? CallKind::training : CallKind::inference;
     schedules.push_back(scheduler_of(pipeline_).plan(
-        {trains ? CallKind::training : CallKind::inference, example.inputs, example.labels,
-         model_->decoder().loss(), trains ? run_options_ : RunOptions{.plan = scenario_.plan}}));
+        {kind, example.inputs, example.labels, model_->decoder().loss(), run_options(kind)}));
   }
   workers.pool().reserve(std::ranges::max(schedules, {}, &Schedule::host_bytes).host_bytes);
 

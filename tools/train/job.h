@@ -30,10 +30,11 @@ PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Pla
 /// The most that any of its devices has held.
 std::size_t device_peak(Pipeline& pipeline);
 Workload training_on(const Dataset* data, const TrainOptions& options);
+double beta_of(const TrainOptions& options);
 bool has_adapter(const TrainOptions& options);
 /// `training` is null where nothing trains.
 Recipe recipe_of(const JobOptions& job, const TrainOptions* training);
-DecoderConfig with_balancing(DecoderConfig config, const TrainOptions* training);
+DecoderConfig with_loss(DecoderConfig config, const TrainOptions* training);
 /// The adapter and the base's storage. Empty for a plain model.
 std::string describe_tuning(const DecoderConfig& config, const Decoder& decoder);
 /// Fills in what loading has settled.
@@ -74,6 +75,9 @@ class Job {
   Pipeline& pipeline() { return pipeline_; }
   /// With the defaults that depend on the day filled in.
   const JobOptions& options() const { return scenario_.job; }
+  RunOptions run_options(CallKind kind) const {
+    return kind == CallKind::training ? run_options_ : RunOptions{.plan = scenario_.plan};
+  }
   const Split& split() const { return split_; }
   DType dtype() const { return scenario_.dtype(); }
   std::int64_t max_length() const { return forecaster_.max_length(scenario_.job); }

@@ -17,10 +17,11 @@ Dataset read_source(const DataSource& source, const DataContext& context) {
   const JobOptions& job = context.job;
   ThreadPool threads(job.runtime.threads);
   const ThreadPool::Scope scope(threads);
-  return read_dataset(source,
-                      {context.model_folder, context.config.vocab_size, max_length_of(context),
-                       job.train_on, job.read, [&] { context.stop.throw_if_wanted(); }},
-                      context.log);
+  return read_dataset(
+      source,
+      {context.model_folder, context.config.vocab_size, max_length_of(context), job.train_on,
+       job.read, [&] { context.stop.throw_if_wanted(); }, context.config.tuning.compares_pairs},
+      context.log);
 }
 
 std::string to_string(const DataSummary& summary) {
@@ -46,7 +47,7 @@ void check_and_describe(const Dataset& data, const DataContext& context) {
                          : fmt::format("; {} an epoch", count_of(part.rows_in_epoch(), "row")));
   }
   if (data.parts().size() > 1) say(context.log.info, "data: in all, {}", to_string(summary));
-  if (summary.longest > context.config.max_positions) {
+  if (!context.config.tuning.compares_pairs && summary.longest > context.config.max_positions) {
     say(context.log.warning, "{} has a row of {} tokens, and the model was made for {}",
         data.parts().size() > 1 ? "the data" : name, summary.longest, context.config.max_positions);
   }

@@ -5,6 +5,7 @@
 
 #include "rondo/optim/engine.h"
 #include "rondo/tools/train/optimizer_choice.h"
+#include "rondo/tools/train/preferences.h"
 #include "rondo/tools/train/say.h"
 
 namespace rondo {
@@ -79,6 +80,7 @@ class Loop {
     const double own_loss = queued.loss.get();
     report.grad_norm = queued.update.get().grad_norm;
     report.loss = trainee_.cluster.sum({own_loss}).front();
+    if (trainee_.complete) trainee_.complete(report);
     report.skipped = queued.update.get().skipped;
     const Clock::time_point now = Clock::now();
     const std::chrono::duration<double> seconds = now - std::exchange(last_finished_, now);
@@ -142,17 +144,23 @@ class Loop {
 
 }  // namespace
 
-Trainee trainee_of(Job& job, BatchOrder order) {
+Trainee trainee_of(Job& job, BatchOrder order, Preferences* preferences) {
   const auto batches = std::make_shared<BatchOrder>(std::move(order));
-  return {
-      job.pipeline(),
-      job.model().decoder().tuned_parameters(),
-      job.dtype(),
-      job.stop(),
-      [&job, batches](StepReport& report) { return job.queue_gradients(batches->next(), report); },
-      [batches](std::int64_t count) { batches->skip(count); },
-      {},
-      job.cluster()};
+  return {job.pipeline(),
+          job.model().decoder().tuned_parameters(),
+          job.dtype(),
+          job.stop(),
+          [&job, batches, preferences](StepReport& report) {
+            if (preferences != nullptr)
+              return preferences->queue_gradients(batches->next(), report);
+            return job.queue_gradients(batches->next(), report);
+          },
+          [batches](std::int64_t count) { batches->skip(count); },
+          {},
+          job.cluster(),
+          [preferences](StepReport& report) {
+            if (preferences != nullptr) preferences->complete(report);
+          }};
 }
 
 AnyOptimizer make_optimizer(const Trainee& trainee, const TrainOptions& options) {

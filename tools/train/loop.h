@@ -6,6 +6,8 @@
 
 namespace rondo {
 
+class Preferences;
+
 /// Data that was checked before the run can no longer be read.
 class UnreadableBatch : public InputError {
  public:
@@ -26,9 +28,12 @@ struct Trainee {
   std::vector<NamedBuffer> buffers = {};
   /// A batch's loss is the sum of its hosts'.
   Cluster& cluster = Cluster::alone();
+  /// Adds to a report what is known only once its batch has run.
+  std::function<void(StepReport&)> complete = {};
 };
 
-Trainee trainee_of(Job& job, BatchOrder order);
+/// `preferences` is null but for --loss dpo.
+Trainee trainee_of(Job& job, BatchOrder order, Preferences* preferences = nullptr);
 AnyOptimizer make_optimizer(const Trainee& trainee, const TrainOptions& options);
 
 struct Steps {

@@ -37,6 +37,9 @@ constexpr Name<UpdateMode> kUpdateNames[] = {{"exact", UpdateMode::exact},
                                              {"async", UpdateMode::async}};
 constexpr Name<Collectives> kCollectivesNames[] = {
     {"auto", Collectives::automatic}, {"nccl", Collectives::nccl}, {"mpi", Collectives::mpi}};
+constexpr Name<LossKind> kLossNames[] = {{"cross-entropy", LossKind::cross_entropy},
+                                         {"dpo", LossKind::dpo}};
+constexpr Name<GgufType> kGgufTypeNames[] = {{"bf16", GgufType::bf16}, {"q8_0", GgufType::q8_0}};
 constexpr Name<DType> kDTypeNames[] = {
     {"bf16", DType::bf16}, {"fp16", DType::fp16}, {"fp32", DType::fp32}};
 constexpr Name<HostMemory> kHostMemoryNames[] = {{"auto", HostMemory::automatic},

@@ -13,6 +13,9 @@ namespace {
 // LoRA does best at about ten times the rate of a full fine-tune.
 constexpr double kLoraFactor = 10;
 
+// DPO only nudges a model that already answers well.
+constexpr double kPreferenceDivisor = 40;
+
 struct Rates {
   double fine_tuning;
   double from_scratch;
@@ -53,9 +56,11 @@ bool decouples_decay(AnyOptions optimizer) {
 AnyOptions choose_optimizer(const TrainOptions& options) {
   AnyOptions optimizer = optimizer_named(options.optimizer);
   const Rates rates = default_rates(lower_name_of(optimizer));
-  const double lr = options.lr.value_or(has_adapter(options)   ? kLoraFactor * rates.fine_tuning
-                                        : options.from_scratch ? rates.from_scratch
-                                                               : rates.fine_tuning);
+  const double usual = has_adapter(options)   ? kLoraFactor * rates.fine_tuning
+                       : options.from_scratch ? rates.from_scratch
+                                              : rates.fine_tuning;
+  const double lr =
+      options.lr.value_or(options.loss == LossKind::dpo ? usual / kPreferenceDivisor : usual);
   *find_number(optimizer, "lr") = lr;
   if (auto* rprop = std::get_if<RpropOptions>(&optimizer)) {
     RONDO_CHECK(options.warmup_steps.value_or(0) == 0,

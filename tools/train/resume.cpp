@@ -17,14 +17,16 @@ namespace fs = std::filesystem;
 using Keys = std::initializer_list<std::string_view>;
 
 // Any other setting may change freely.
-const Keys kOfTheState = {"dtype", "update", "optimizer", "from_scratch", "image_size", "quantize"};
+const Keys kOfTheState = {"dtype",      "update",   "optimizer", "from_scratch",
+                          "image_size", "quantize", "loss"};
 const Keys kOfTheTokens = {"data",          "data_weight", "more_data",   "eval_fraction",
                            "max_length",    "train_on",    "split_turns", "chat_template",
                            "template_args", "columns",     "document",    "skip_bad_rows"};
-const Keys kOfTheCourse = {"batch_size",        "shuffle",      "seed",
-                           "augment",           "lr",           "schedule",
-                           "warmup_steps",      "weight_decay", "clip_norm",
-                           "optimizer_options", "lora_dropout", "router_aux_loss_coef"};
+const Keys kOfTheCourse = {
+    "batch_size", "shuffle",           "seed",         "augment",
+    "lr",         "schedule",          "warmup_steps", "weight_decay",
+    "clip_norm",  "optimizer_options", "lora_dropout", "router_aux_loss_coef",
+    "beta"};
 const Keys kOfTheRounding = {"micro_batch_tokens", "micro_batches", "fp16_accumulation"};
 
 void compare(const std::string& name, const Json& before, const Json& now, Differences& found) {

@@ -193,7 +193,9 @@ class Conductor {
   void report(const EvalResult& evaluation) {
     progress_.eval_loss = evaluation.loss;
     folder_.record_evaluation(result_.steps, evaluation);
-    say(log_.info, "eval loss {:.4f}{} at step {}", evaluation.loss,
+    say(log_.info, "eval loss {:.4f}{}{} at step {}", evaluation.loss,
+        evaluation.rewards ? fmt::format(", reward accuracy {:.4f}", evaluation.rewards->accuracy)
+                           : "",
         evaluation.accuracy ? fmt::format(", accuracy {:.4f}", *evaluation.accuracy) : "",
         result_.steps);
     if (options_.on_eval) options_.on_eval(result_.steps, evaluation);

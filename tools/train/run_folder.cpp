@@ -224,6 +224,9 @@ void RunFolder::record_step(const StepReport& report) {
     line["images_per_second"] = report.tokens_per_second;
   }
   if (report.aux_loss) line["aux_loss"] = *report.aux_loss;
+  if (report.rewards)
+    line.update(
+        {{"reward_margin", report.rewards->margin}, {"reward_accuracy", report.rewards->accuracy}});
   if (report.loss_scale) line["loss_scale"] = *report.loss_scale;
   if (report.skipped) line["skipped"] = true;
   add_line(line);
@@ -231,6 +234,9 @@ void RunFolder::record_step(const StepReport& report) {
 
 void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {
   Json line = {{"step", step}, {"eval_loss", result.loss}};
+  if (result.rewards)
+    line.update({{"eval_reward_margin", result.rewards->margin},
+                 {"eval_reward_accuracy", result.rewards->accuracy}});
   if (result.accuracy) line["eval_accuracy"] = *result.accuracy;
   add_line(line);
 }

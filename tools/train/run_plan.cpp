@@ -248,7 +248,7 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
   Stop stop(job.should_stop);
   const fs::path folder = fetch_text_files(job.model, stop, log);
   const Recipe recipe = recipe_of(job, &run);
-  Forecaster forecaster(with_balancing(read_tuned_config(folder, recipe, log), &run));
+  Forecaster forecaster(with_loss(read_tuned_config(folder, recipe, log), &run));
   const std::int64_t max_length = forecaster.max_length(job);
   RONDO_CHECK(
       !data_of(job).empty() || can_imagine_rows(job.batch_size, max_length),

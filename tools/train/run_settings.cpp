@@ -107,6 +107,8 @@ void add_tuning_settings(const TrainOptions& options, const AdapterConfig* adapt
   const JobOptions& job = options.job;
   if (options.router_aux_loss_coef > 0)
     settings["router_aux_loss_coef"] = options.router_aux_loss_coef;
+  if (options.loss == LossKind::dpo) settings.update({{"loss", "dpo"}, {"beta", beta_of(options)}});
+  if (!options.add_tokens.empty()) settings["add_tokens"] = options.add_tokens.string();
   if (job.quantize != Quantize::none) settings["quantize"] = name_in(kQuantizeNames, job.quantize);
   if (!job.map_weights.empty()) settings["map_weights"] = job.map_weights.string();
   if (adapter == nullptr) return;

@@ -181,6 +181,10 @@ constexpr SharedFlag<TrainOptions> kTuningFlags[] = {
      SETS(to.lora.targets = given.list())},
     {"train-modules", "LIST", "Train these whole beside it, such as embed_tokens,lm_head",
      SETS(to.lora.train_modules = given.list())},
+    {"add-tokens", "FILE", "New tokens, one on each line", SETS(to.add_tokens = given.text)},
+    {"loss", "cross-entropy|dpo", "With dpo, rows have chosen and rejected [cross-entropy]",
+     SETS(to.loss = read_choice(given.flag, kLossNames, given.text))},
+    {"beta", "X", "How closely dpo keeps to the reference [0.1]", SETS(to.beta = given.number())},
     {"router-aux-loss-coef", "X", "The weight of a mixture's balancing loss [0]",
      SETS(to.router_aux_loss_coef = given.number())},
 };

@@ -12,7 +12,7 @@ constexpr std::int32_t kStandInLabel[] = {kIgnoredLabel};
 }  // namespace
 
 // Each row, longest first, goes to the host that would be done with it first.
-std::vector<Row> Share::of(std::span<const Row> rows) const {
+std::vector<std::size_t> Share::places_in(std::span<const Row> rows) const {
   std::vector<std::size_t> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
@@ -29,8 +29,13 @@ std::vector<Row> Share::of(std::span<const Row> rows) const {
     tokens[best] += length;
     if (best == host) own.push_back(row);
   }
-  if (own.empty()) return {{kStandInId, kStandInLabel}};
   std::ranges::sort(own);
+  return own;
+}
+
+std::vector<Row> Share::of(std::span<const Row> rows) const {
+  const std::vector<std::size_t> own = places_in(rows);
+  if (own.empty()) return {{kStandInId, kStandInLabel}};
   std::vector<Row> share(own.size());
   std::ranges::transform(own, share.begin(), [&](std::size_t row) { return rows[row]; });
   return share;

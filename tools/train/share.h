@@ -13,6 +13,8 @@ struct Share {
   std::vector<int> devices = {1};
 
   int hosts() const { return static_cast<int>(devices.size()); }
+  /// Of its rows, in rising order.
+  std::vector<std::size_t> places_in(std::span<const Row> rows) const;
   /// In their order. A host that gets none has a stand-in, whose gradient is 0.
   std::vector<Row> of(std::span<const Row> rows) const;
 };

@@ -6,6 +6,7 @@
 #include "rondo/tools/data/row_encoder.h"
 #include "rondo/tools/images/image_trainer.h"
 #include "rondo/tools/train/names.h"
+#include "rondo/tools/train/preferences.h"
 #include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
@@ -34,6 +35,8 @@ Json identity_of(Job& job, const TrainingData& all) {
     Json& own = identity["model"][kAdapterConfig] = adapter->json();
     for (const char* key : {"base_model_name_or_path", "lora_dropout"}) own.erase(key);
   }
+  if (const NewTokens& added = job.model().config().tuning.new_tokens; !added.texts.empty())
+    identity["model"]["added tokens"] = added.texts;
   if (all.eval) identity["eval_data"] = all.eval->checksum();
   if (job.share().hosts() > 1) identity["hosts"] = job.share().devices;
   if (job.commit()) identity["commit"] = *job.commit();
@@ -84,8 +87,10 @@ TrainResult run_training(const TrainOptions& given, const Log& own_log,
       options.seed);
   describe_optimizer(options, schedule, log);
 
-  Run run{trainee_of(job, order), schedule, settings_of(options, job.dtype(), schedule),
-          identity_of(job, data)};
+  std::optional<Preferences> preferences;
+  if (options.loss == LossKind::dpo) preferences.emplace(job, workloads, beta_of(options), log);
+  Run run{trainee_of(job, order, preferences ? &*preferences : nullptr), schedule,
+          settings_of(options, job.dtype(), schedule), identity_of(job, data)};
   run.settings["model"] = given.job.model;  // not the commit that resuming has pinned
   add_tuning_settings(options, job.model().adapter(), run.settings);
   add_reading_settings(job.options(), run.settings);
@@ -101,9 +106,17 @@ TrainResult run_training(const TrainOptions& given, const Log& own_log,
                      {"the data's", run.identity["data"]},
                      {"the checksum of --eval-data", run.identity.value("eval_data", Json())}});
   check_same_on_all(cluster, shared_part_of(run.settings));
-  if (data.eval) run.evaluate = [&] { return job.evaluate(*data.eval); };
+  if (data.eval)
+    run.evaluate = [&] {
+      return preferences ? preferences->evaluate(*data.eval) : job.evaluate(*data.eval);
+    };
   run.load = [&] {
     job.load_weights(options.seed);
+    if (preferences) {
+      const Json& record = folder.record();
+      preferences->score_references(
+          record.is_null() ? "" : checkpoint_folder(options.out, progress_of(record).result.steps));
+    }
     // A model in memory may have been trained since.
     if (loaded || (options.from_scratch && adapter == nullptr)) return std::string();
     std::vector<Parameter> base;
@@ -114,6 +127,7 @@ TrainResult run_training(const TrainOptions& given, const Log& own_log,
   run.save = [&](const std::filesystem::path& to) { job.save(to, options.save_dtype); };
   run.write_model_files = [&](const std::filesystem::path& to) {
     job.model().write_checkpoint_files(to);
+    if (preferences) preferences->save_references(to);
   };
   run.saved_dtypes = [&] { return job.model().saved_dtypes(options.save_dtype); };
   return conduct(std::move(run), folder, options, log);
@@ -156,8 +170,10 @@ TrainResult train(const TrainOptions& options, const Log& log) {
               "{} is an image model, which trains on one host. Start one process, or if each is to "
               "be a run of its own, add --alone.",
               options.job.model);
-  RONDO_CHECK(!is_given(options.lora) && options.router_aux_loss_coef == 0,
-              "LoRA and --router-aux-loss-coef are for language models, and {} is an image model. "
+  RONDO_CHECK(!is_given(options.lora) && options.router_aux_loss_coef == 0 &&
+                  options.loss == LossKind::cross_entropy && options.add_tokens.empty(),
+              "LoRA, --loss, --add-tokens and --router-aux-loss-coef are for language models, and "
+              "{} is an image model. "
               "Leave them out.",
               options.job.model);
   return images::train(options, log);
@@ -181,7 +197,11 @@ TrainResult train(CausalLm& model, const TrainOptions& options, const Log& log) 
   RONDO_CHECK(!is_given(options.lora) ||
                   (rank > 0 && (options.lora.rank == 0 || options.lora.rank == rank)),
               "the model was loaded without that adapter. Give the LoRA options when loading it.");
+  RONDO_CHECK(
+      options.add_tokens.empty() || inside_of(model)->config().tuning.new_tokens.first_id > 0,
+      "the model was loaded without --add-tokens. Give that when loading it.");
   settled.lora = {.rank = rank};
+  settled.add_tokens.clear();
   return run_training(settled, log, inside_of(model), Cluster::alone());
 }
 

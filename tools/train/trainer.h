@@ -65,6 +65,16 @@ struct JobOptions {
   Quantize quantize = Quantize::none;
 };
 
+/// With `dpo`, rows have `chosen` and `rejected`; see docs/preferences.md.
+enum class LossKind { cross_entropy, dpo };
+
+/// An answer's reward is beta times its log-probability's gain over the reference.
+struct Rewards {
+  /// The mean of the chosen answer's less the rejected one's, and how often that is above 0.
+  double margin = 0;
+  double accuracy = 0;
+};
+
 struct StepReport {
   /// From 1.
   std::int64_t step = 0;
@@ -85,6 +95,7 @@ struct StepReport {
   std::int64_t images = 0;
   /// The router's balancing loss, which `loss` has times its coefficient.
   std::optional<double> aux_loss = {};
+  std::optional<Rewards> rewards = {};
 };
 
 struct EvalResult {
@@ -95,6 +106,8 @@ struct EvalResult {
   /// Of an image model, in place of the tokens. The accuracy is from 0 to 1.
   std::int64_t images = 0;
   std::optional<double> accuracy = {};
+  /// With these, the loss is the mean over the pairs.
+  std::optional<Rewards> rewards = {};
 };
 
 struct TrainOptions {
@@ -153,6 +166,10 @@ struct TrainOptions {
   double router_aux_loss_coef = 0;
   /// Of several hosts, only the first logs, traces, and calls `on_step` and `on_eval`.
   HostsOptions hosts = {};
+  LossKind loss = LossKind::cross_entropy;
+  std::optional<double> beta = {};
+  /// See LoadOptions.
+  std::filesystem::path add_tokens = {};
 };
 
 struct TrainResult {
@@ -215,6 +232,20 @@ struct ExportOptions {
 /// What `rondo export` does: turns a checkpoint into a model folder, or an adapter's. Returns its
 /// step.
 std::int64_t export_checkpoint(const ExportOptions& options, const Log& log = {});
+
+enum class GgufType { bf16, q8_0 };
+
+struct GgufOptions {
+  /// A Hugging Face folder or a hub id.
+  std::string model;
+  std::filesystem::path file;
+  GgufType type = GgufType::bf16;
+  bool overwrite = false;
+  int threads = 0;
+};
+
+/// What `rondo export --gguf` does. Returns the path of the Modelfile.
+std::filesystem::path export_gguf(const GgufOptions& options, const Log& log = {});
 
 struct MergeOptions {
   /// The base: a Hugging Face folder or a hub id.

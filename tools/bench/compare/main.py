@@ -24,7 +24,7 @@ from setting import Setting
 from startup import compare_startup
 from tokenizing import compare_tokenizing
 from training import compare_conversations, compare_full_rows
-from tuning import compare_lora, compare_mixture
+from tuning import compare_deltanets, compare_lora, compare_mixture
 
 ROOT = HERE.parents[2]
 # In processors. PyTorch's threads spin as they wait, so load slows it far more than Rondo.
@@ -36,6 +36,7 @@ CASES: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "chat": compare_conversations,
     "moe": compare_mixture,
     "lora": compare_lora,
+    "qwen3.5": compare_deltanets,
     "resnet": compare_resnet,
     "tokenize": compare_tokenizing,
     "startup": compare_startup,

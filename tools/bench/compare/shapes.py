@@ -42,12 +42,26 @@ def experts(count: int, per_token: int, width: int) -> Config:
     }
 
 
+def deltanets(key_heads: int, value_heads: int, size: int) -> Config:
+    return {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": size,
+        "linear_value_head_dim": size,
+    }
+
+
 SHAPES: dict[str, Config] = {
     "tiny": qwen3(64, 2, 2, 128, num_key_value_heads=1, head_dim=64, vocab_size=512),
     "Qwen3-40M": qwen3(512, 10, 8, 1536, num_key_value_heads=4, head_dim=64, vocab_size=16384),
     "tiny-MoE": qwen3(64, 2, 2, 128, num_key_value_heads=1, vocab_size=512) | experts(4, 2, 32),
     "Qwen3-MoE-140M": qwen3(512, 10, 8, 1536, num_key_value_heads=4, head_dim=64, vocab_size=16384)
     | experts(32, 4, 256),
+    "tiny-3.5": qwen3(64, 4, 2, 128, num_key_value_heads=1, vocab_size=512) | deltanets(1, 2, 16),
+    "Qwen3.5-50M": qwen3(512, 8, 4, 1792, num_key_value_heads=1, head_dim=256, vocab_size=16384)
+    | deltanets(8, 8, 128),
     "Qwen3-0.6B": qwen3(1024, 28, 16, 3072),
     "Qwen3-1.7B": qwen3(2048, 28, 16, 6144),
     "Qwen3-4B": qwen3(2560, 36, 32, 9728),

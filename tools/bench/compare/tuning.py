@@ -1,4 +1,4 @@
-"""A mixture of experts beside transformers, and LoRA beside PEFT, on the terms of training.py."""
+"""A mixture and a Qwen3.5 beside transformers, and LoRA beside PEFT, as in training.py."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +18,17 @@ def compare_mixture(setting: Setting) -> Iterator[Row]:
     results = race(setting, entrants)
     for name in peers:
         yield speed_row(results, f"{shape}, 4 × 512 tokens", "Rondo", name, 1.3)
+
+
+def compare_deltanets(setting: Setting) -> Iterator[Row]:
+    shape = "tiny-3.5" if setting.rehearsal else "Qwen3.5-50M"
+    work = random_work(setting, shape, 4, 512, 2)
+    entrants: dict[str, Entrant] = {
+        "Rondo": partial(train_in_rondo, setting, work),
+        "transformers": partial(train_in_pytorch, setting, work),
+    }
+    title = f"{shape}, 4 × 512 tokens"
+    yield speed_row(race(setting, entrants), title, "Rondo", "transformers", 1.5)
 
 
 def compare_lora(setting: Setting) -> Iterator[Row]:
