@@ -11,7 +11,7 @@
 namespace rondo {
 namespace {
 
-constexpr std::int64_t kElementsPerPiece = 1 << 17;
+constexpr std::int64_t kPackedPerPiece = 1 << 17;
 
 std::int64_t first_byte_of(const Packing& packing, std::int64_t element) {
   const Packing::Run& run =
@@ -55,7 +55,7 @@ void write_packed(const Parameter& parameter, const FloatSource& source) {
   const std::int64_t elements = numel(parameter.shape());
   std::uint8_t* data = packed_bytes(parameter).data();
   if (packing.has_four_bits()) return quantize({packing.format, elements}, source, data);
-  parallel_for(elements, kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+  parallel_for(elements, kPackedPerPiece, [&](std::int64_t begin, std::int64_t end) {
     const auto values = std::make_unique_for_overwrite<float[]>(end - begin);
     source(begin, end - begin, values.get());
     convert(values.get(), DType::fp32, data + 2 * begin, packing.narrow_dtype(), end - begin);

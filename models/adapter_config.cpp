@@ -52,7 +52,7 @@ std::vector<std::string> read_names(const Settings& settings, const char* key) {
   return list->get<std::vector<std::string>>();
 }
 
-void refuse_unimplemented(const Settings& settings) {
+void refuse_other_methods(const Settings& settings) {
   if (settings.text("peft_type") != "LORA")
     settings.refuse("peft_type", "Rondo reads only LORA adapters");
   if (settings.text("task_type", "CAUSAL_LM") != "CAUSAL_LM")
@@ -92,7 +92,7 @@ std::array<int, 3> read_version(const std::string& text) {
 
 AdapterConfig::AdapterConfig(Json json, const std::string& origin) : json_(std::move(json)) {
   const Settings settings(json_, origin + ": ");
-  refuse_unimplemented(settings);
+  refuse_other_methods(settings);
   const auto read_rank = [](const Settings& from, std::string_view key) {
     const std::int64_t rank = from.count(key, 8);
     if (rank > kMaxRank) from.refuse(key, fmt::format("expected at most {}", kMaxRank));

@@ -19,7 +19,7 @@ namespace rondo {
 namespace {
 
 constexpr std::int64_t kRun = 4 * kBatch;
-constexpr std::int64_t kElementsPerPiece = 65536;
+constexpr std::int64_t kFactoredPerPiece = 65536;
 // Each band of a matrix's rows has its own sums for the columns.
 constexpr std::int64_t kMostBands = 64;
 
@@ -43,8 +43,8 @@ double sum_of(const float* values, std::int64_t count) {
 // The root of the mean of what `fill(first, count, to)` gives for each of `count` elements.
 double root_mean(std::int64_t count,
                  const std::function<void(std::int64_t, std::int64_t, float*)>& fill) {
-  std::vector<double> sums(ceil_div(count, kElementsPerPiece));
-  parallel_for(count, kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+  std::vector<double> sums(ceil_div(count, kFactoredPerPiece));
+  parallel_for(count, kFactoredPerPiece, [&](std::int64_t begin, std::int64_t end) {
     Run run;
     double sum = 0;
     for (std::int64_t first = begin; first < end; first += kRun) {
@@ -52,7 +52,7 @@ double root_mean(std::int64_t count,
       fill(first, size, run.data());
       sum += sum_of(run.data(), size);
     }
-    sums[begin / kElementsPerPiece] = sum;
+    sums[begin / kFactoredPerPiece] = sum;
   });
   return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(count));
 }
@@ -131,10 +131,10 @@ class Variance {
   void update_factors() {
     const std::int64_t matrices = slice_.count / (rows_ * columns_);
     const std::int64_t band_rows =
-        std::min(rows_, std::max(ceil_div(rows_, kMostBands), kElementsPerPiece / columns_));
+        std::min(rows_, std::max(ceil_div(rows_, kMostBands), kFactoredPerPiece / columns_));
     const std::int64_t bands = ceil_div(rows_, band_rows);
     std::vector<float> band_sums(matrices * bands * columns_);
-    const std::int64_t grain = ceil_div(kElementsPerPiece, band_rows * columns_);
+    const std::int64_t grain = ceil_div(kFactoredPerPiece, band_rows * columns_);
     parallel_for(matrices * bands, grain, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t band = begin; band < end; ++band) {
         const std::int64_t row = band % bands * band_rows;

@@ -7,6 +7,7 @@ set(RONDO_SHARED_DIR ${PROJECT_SOURCE_DIR}/../shared CACHE PATH
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(rondo_test_support STATIC ${support_sources})
 rondo_expose(rondo_test_support)
+rondo_join_sources(rondo_test_support)
 target_link_libraries(rondo_test_support PUBLIC rondo_core fmt::fmt nlohmann_json::nlohmann_json
                                                 GTest::gmock GTest::gtest_main rapidcheck)
 
@@ -17,6 +18,7 @@ function(rondo_test folder)
   string(REPLACE "/" "_" name test_${folder})
   add_executable(${name} ${sources})
   target_link_libraries(${name} PRIVATE rondo_test_support ${ARGN})
+  rondo_join_sources(${name})
   # Tests compile faster this way, and their own speed matters little.
   target_compile_options(${name} PRIVATE -O1)
   add_test(NAME ${folder} COMMAND ${name} --gtest_filter=-*cuda* --gtest_brief=1)

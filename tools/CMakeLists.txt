@@ -29,6 +29,7 @@ endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(rondo ${cli_sources})
+rondo_join_sources(rondo)
 target_link_libraries(rondo PRIVATE rondo_tools CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
                                     PkgConfig::YAML)
 set_source_files_properties(cli/parse.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # The compiler's warnings are the build's business.
 CLANG_TIDY = ["clang-tidy-14", "--quiet", "--extra-arg=-Wno-error"]
 
-MOST_IN_A_BATCH = 16
+MOST_IN_A_BATCH = 24
 OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 STANDS_ALONE = re.compile(r"^(#include <hwy/|#define \w+$|int main|using jinja::)", re.MULTILINE)
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$.*?^\}  // namespace$", re.MULTILINE | re.DOTALL)
@@ -48,7 +48,10 @@ def read_commands(build: Path) -> dict[Path, Command]:
         arguments = [word for word in shlex.split(entry["command"]) if word != "-Werror"]
         output = arguments.index("-o")
         del arguments[output : output + 2]
-        commands[Path(entry["file"]).resolve()] = Command(entry["directory"], arguments)
+        file = Path(entry["file"])
+        is_joined = file.parent.name == "Unity"
+        for source in OWN_INCLUDE.findall(file.read_text()) if is_joined else [str(file)]:
+            commands[Path(source).resolve()] = Command(entry["directory"], [*arguments[:-1], source])
     return commands
 
 
@@ -99,6 +102,10 @@ class Batch:
     definitions: set[str]
 
 
+def definitions_in(command: Command) -> set[str]:
+    return {word for word in command.arguments if word.startswith("-DRONDO_")}
+
+
 def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Batch]:
     batches: list[Batch] = []
     for source in sources:
@@ -106,7 +113,7 @@ def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Bat
         private = "".join(UNNAMED_NAMESPACE.findall(text))
         names = {type_name or other for type_name, other in DECLARED_NAME.findall(private)}
         own = commands[source.resolve()]
-        definitions = {word for word in own.arguments if word.startswith("-DRONDO_")}
+        definitions = definitions_in(own)
         flags = [word for word in own.arguments[:-1] if word not in definitions]  # less the source
         command = Command(own.directory, flags)
         mixes = not STANDS_ALONE.search(text)
@@ -139,13 +146,15 @@ def is_clean_when_joined(batch: Batch, build: Path) -> bool:
     return run.returncode == 0
 
 
-def check(batch: Batch, build: Path, stamps: dict[Path, Path]) -> list[str]:
+def check(batch: Batch, build: Path, commands: dict[Path, Command], stamps: dict[Path, Path]) -> list[str]:
     """The findings, one entry for each source that has any."""
     all_clean = len(batch.sources) > 1 and is_clean_when_joined(batch, build)
     findings = []
     for source in batch.sources:
         if not all_clean:
-            run = subprocess.run([*CLANG_TIDY, "-p", str(build), str(source)], capture_output=True)
+            flags = [*batch.command.arguments[1:], *definitions_in(commands[source.resolve()])]
+            arguments = [*CLANG_TIDY, str(source.resolve()), "--", *flags]
+            run = subprocess.run(arguments, cwd=batch.command.directory, capture_output=True)
             if run.returncode != 0:
                 findings.append(f"{source}:\n" + (run.stdout + run.stderr).decode(errors="replace"))
                 continue
@@ -180,7 +189,7 @@ def main() -> int:
     unknown = [source for source, stamp in stamps.items() if not stamp.exists()]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         batches = make_batches(unknown, commands)
-        for more in pool.map(lambda batch: check(batch, build, stamps), batches):
+        for more in pool.map(lambda batch: check(batch, build, commands, stamps), batches):
             findings += more
     print("".join(findings), end="")
     print(

@@ -33,7 +33,9 @@ Sequence scan(std::string_view bytes, std::size_t at) {
   return {size, true};
 }
 
-bool within(char32_t code, char32_t first, char32_t last) { return code >= first && code <= last; }
+bool is_between(char32_t code, char32_t first, char32_t last) {
+  return code >= first && code <= last;
+}
 
 bool in_categories(char32_t code, utf8proc_category_t first, utf8proc_category_t last) {
   const auto category = utf8proc_category(code);
@@ -95,14 +97,15 @@ bool is_mark(char32_t code) {
 }
 
 bool is_white_space(char32_t code) {
-  return within(code, '\t', '\r') || code == 0x85 ||
+  return is_between(code, '\t', '\r') || code == 0x85 ||
          in_categories(code, UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
 }
 
 bool is_word_character(char32_t code) {
-  const bool joiner = within(code, 0x200C, 0x200D);
-  const bool enclosed_letter = within(code, 0x24B6, 0x24E9) || within(code, 0x1F130, 0x1F149) ||
-                               within(code, 0x1F150, 0x1F169) || within(code, 0x1F170, 0x1F189);
+  const bool joiner = is_between(code, 0x200C, 0x200D);
+  const bool enclosed_letter =
+      is_between(code, 0x24B6, 0x24E9) || is_between(code, 0x1F130, 0x1F149) ||
+      is_between(code, 0x1F150, 0x1F169) || is_between(code, 0x1F170, 0x1F189);
   // Letters, marks, decimal digits and letter numbers are adjacent categories.
   return in_categories(code, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_NL) ||
          utf8proc_category(code) == UTF8PROC_CATEGORY_PC || joiner || enclosed_letter;

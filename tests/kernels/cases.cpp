@@ -10,8 +10,6 @@
 namespace rondo::test {
 namespace {
 
-Input weight(Shape shape) { return {.shape = std::move(shape), .is_weight = true}; }
-
 Tensor optional(const Tensors& inputs, std::size_t i) {
   return i < inputs.size() ? inputs[i] : Tensor();
 }

@@ -18,6 +18,8 @@ struct Input {
   bool is_coarse = false;
 };
 
+inline Input weight(Shape shape) { return {.shape = std::move(shape), .is_weight = true}; }
+
 using Tensors = std::vector<Tensor>;
 
 /// One call of an op. Every test in cases_test.cpp runs on every case.

@@ -35,12 +35,10 @@ struct Choices {
   std::vector<std::pair<std::int64_t, std::int64_t>> copies;
 };
 
-Input weight(Shape shape) { return {.shape = std::move(shape), .is_weight = true}; }
-
 enum class Extra { none, bias, onto };
 
-Case linear_case(const std::string& name, const Choices& choices, std::int64_t in, std::int64_t out,
-                 bool inputs_first, Extra extra) {
+Case grouped_case(const std::string& name, const Choices& choices, std::int64_t in,
+                  std::int64_t out, bool inputs_first, Extra extra) {
   std::vector<Input> inputs = {
       {{choices.size(), in}},
       weight(inputs_first ? Shape{choices.experts, in, out} : Shape{choices.experts * out, in})};
@@ -163,15 +161,15 @@ std::vector<Case> expert_cases() {
   const Choices none(0, 3, 2);
   const Choices few(7, 4, 2);
   const Choices many(150, 4, 2);  // a group of more than one tile
-  std::vector<Case> cases = {linear_case("no_tokens", none, 8, 8, false, Extra::bias),
-                             linear_case("one", {1, 1, 1}, 1, 1, false, Extra::none),
-                             linear_case("odd", few, 37, 35, false, Extra::bias),
-                             linear_case("odd_inputs_first", few, 3, 33, true, Extra::onto),
-                             linear_case("wide", few, 136, 200, false, Extra::onto),
-                             linear_case("wide_inputs_first", few, 200, 136, true, Extra::bias),
-                             linear_case("tall", many, 16, 24, false, Extra::none),
-                             linear_case("tall_inputs_first", many, 8, 16, true, Extra::bias),
-                             linear_case("many_tiles", {1100, 2, 1}, 5, 300, false, Extra::bias),
+  std::vector<Case> cases = {grouped_case("no_tokens", none, 8, 8, false, Extra::bias),
+                             grouped_case("one", {1, 1, 1}, 1, 1, false, Extra::none),
+                             grouped_case("odd", few, 37, 35, false, Extra::bias),
+                             grouped_case("odd_inputs_first", few, 3, 33, true, Extra::onto),
+                             grouped_case("wide", few, 136, 200, false, Extra::onto),
+                             grouped_case("wide_inputs_first", few, 200, 136, true, Extra::bias),
+                             grouped_case("tall", many, 16, 24, false, Extra::none),
+                             grouped_case("tall_inputs_first", many, 8, 16, true, Extra::bias),
+                             grouped_case("many_tiles", {1100, 2, 1}, 5, 300, false, Extra::bias),
                              gate_case("no_tokens", none, 4, Gate::plain),
                              gate_case("odd", few, 13, Gate::plain),
                              gate_case("clamped_odd", few, 13, Gate::clamped),

@@ -16,8 +16,6 @@ namespace {
 
 using Index = std::int64_t;
 
-Input weight(Shape shape) { return {.shape = std::move(shape), .is_weight = true}; }
-
 Tensor optional(const Tensors& inputs, std::size_t i) {
   return i < inputs.size() ? inputs[i] : Tensor();
 }

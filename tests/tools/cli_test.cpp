@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 
-constexpr const char* kChat =
+constexpr const char* kChatRow =
     R"({"messages": [{"role": "user", "content": "What is two and two?"}, {"role": "assistant", "content": "Four."}]})"
     "\n";
 
@@ -271,7 +271,7 @@ TEST_F(Cli, TrainsOnEveryRowOnceAnEpochWithTheScheduleAsked) {
 }
 
 TEST_F(Cli, ExportsWhatItEvaluated) {
-  write_file(data_, std::string(kChat) + R"({"text": "Two and two are four."})");
+  write_file(data_, std::string(kChatRow) + R"({"text": "Two and two are four."})");
   const Outcome trained = train(
       {"--steps", "5", "--lr", "1e-2", "--eval-data", data_, "--save-dtype", "fp32", "--json"});
   ASSERT_EQ(trained.status, 0) << trained.err;
@@ -285,7 +285,7 @@ TEST_F(Cli, ExportsWhatItEvaluated) {
 }
 
 TEST_F(Cli, TokenizesRowsAsTheyAreTrainedOn) {
-  write_file(data_, kChat);
+  write_file(data_, kChatRow);
   const Arguments tokenize = {"tokenize", "--model", model_.path()};
   EXPECT_THAT(run_rondo(tokenize + Arguments{"--data", data_, "--show"}).out,
               HasSubstr("assistant\n\x1b[32mFour.<|im_end|>\x1b[0m\n"));
@@ -473,11 +473,11 @@ TEST_F(Cli, NeverOverwritesARunUnasked) {
 
 TEST_F(Cli, RefusesBadDataBeforeTraining) {
   expect_refusal({"--eval-data", scratch_ / "absent.jsonl"}, {"absent.jsonl", "no such file"});
-  write_file(data_, std::string(kChat) + "{\"messages\": [\n");
+  write_file(data_, std::string(kChatRow) + "{\"messages\": [\n");
   expect_refusal({}, {"train.jsonl", "2", "JSON"});
   write_file(data_, R"({"input_ids": [1, 99999]})");
   expect_refusal({}, {"train.jsonl", "99999"});
-  write_file(data_, kChat);
+  write_file(data_, kChatRow);
   expect_refusal({"--max-length", "4"}, {"--max-length 4"});
   write_file(data_, R"({"input_ids": [1, 2], "labels": [-100, -100]})");
   expect_refusal({}, {"no label tokens"});

@@ -87,7 +87,7 @@ GenerationRules rules_of(const GenerateOptions& options, LanguageModel& model, c
   return rules;
 }
 
-void describe(const GenerationRules& rules, std::span<const Prompt> prompts,
+void announce(const GenerationRules& rules, std::span<const Prompt> prompts,
               const LanguageModel& model, const Log& log) {
   const Sampling& sampling = rules.sampling;
   say(log.info, "sampling: {}{}",
@@ -203,7 +203,7 @@ std::vector<Generation> run_generation(const GenerateOptions& options, const Log
       decoding.streamed_bytes() == 0 ? ""
                                      : fmt::format("; {} of its weights go up for each token",
                                                    format_bytes(decoding.streamed_bytes())));
-  describe(rules, prompts, *model, log);
+  announce(rules, prompts, *model, log);
   std::vector<Generation> results;
   for (std::span<const Prompt> left = prompts; !left.empty();) {
     const std::span batch = left.first(std::min(fit.batch_size, std::ssize(left)));

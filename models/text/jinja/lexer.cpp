@@ -9,8 +9,7 @@
 namespace rondo::jinja {
 namespace {
 
-using Kind = Token::Kind;
-constexpr std::size_t kNowhere = std::string_view::npos;
+using TokenKind = Token::Kind;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -47,7 +46,7 @@ class Lexer {
         read_tag();
       }
     }
-    add(Kind::end, "");
+    add(TokenKind::end, "");
     return std::move(tokens_);
   }
 
@@ -62,7 +61,7 @@ class Lexer {
   }
 
   void skip_space() { take(rest_.size() - strip(rest_, Side::left).size()); }
-  void add(Kind kind, std::string_view text) {
+  void add(TokenKind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
 
@@ -78,7 +77,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) add(Kind::text, text);
+    if (!text.empty()) add(TokenKind::text, text);
   }
 
   /// Reads `delimiter` if it is next, with its sign and the white space that it removes.
@@ -116,7 +115,7 @@ class Lexer {
 
   void read_tag() {
     const bool output = at(1) == '{';
-    add(output ? Kind::output_begin : Kind::statement_begin, rest_.substr(0, 2));
+    add(output ? TokenKind::output_begin : TokenKind::statement_begin, rest_.substr(0, 2));
     read_open();
     const std::string_view delimiter = output ? "}}" : "%}";
     // Within braces, "}}" closes two dicts and not the tag.
@@ -126,7 +125,7 @@ class Lexer {
       open_braces += at(0) == '{' ? 1 : at(0) == '}' ? -1 : 0;
       read_token();
     }
-    add(Kind::tag_end, delimiter);
+    add(TokenKind::tag_end, delimiter);
   }
 
   void read_token() {
@@ -135,14 +134,14 @@ class Lexer {
     if (is_letter(at(0))) {
       std::size_t length = 1;
       while (is_letter(at(length)) || is_digit(at(length))) ++length;
-      return add(Kind::name, take(length));
+      return add(TokenKind::name, take(length));
     }
     for (const std::string_view symbol : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest_.starts_with(symbol)) return add(Kind::symbol, take(2));
+      if (rest_.starts_with(symbol)) return add(TokenKind::symbol, take(2));
     }
     RONDO_CHECK(std::string_view("+-*/%~[](){}<>=.:|,").find(at(0)) != kNowhere,
                 "unexpected character '{}'", take_front(rest_));
-    add(Kind::symbol, take(1));
+    add(TokenKind::symbol, take(1));
   }
 
   void read_number() {
@@ -159,7 +158,7 @@ class Lexer {
         length = after_digits(exponent);
       }
     }
-    add(Kind::number, replace_text(take(length), "_", "", -1));
+    add(TokenKind::number, replace_text(take(length), "_", "", -1));
   }
 
   void read_string() {
@@ -171,7 +170,7 @@ class Lexer {
       c == '\\' ? read_escape(text) : text.push_back(c);
     }
     take(1);
-    add(Kind::string, text);
+    add(TokenKind::string, text);
   }
 
   void read_escape(std::string& text) {

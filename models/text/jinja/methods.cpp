@@ -11,8 +11,6 @@
 namespace rondo::jinja {
 namespace {
 
-constexpr std::size_t kNowhere = std::string_view::npos;
-
 template <Side kSide>
 Value strip_method(const Value& text, const Arguments& arguments) {
   const Value characters = arguments.bind({"chars"})[0];

@@ -8,6 +8,8 @@
 // Python's string operations, which count in characters, on UTF-8.
 namespace rondo::jinja {
 
+constexpr std::size_t kNowhere = std::string_view::npos;
+
 bool is_utf8(std::string_view text);
 
 /// Removes and returns one character of a text that is not empty.
