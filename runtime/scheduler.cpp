@@ -162,7 +162,7 @@ Schedule Scheduler::plan(const LayerList& layers, const CallRequest& request, bo
 }
 
 bool Scheduler::is_timed() const {
-  return options_.keep_timings || workers_->trace() != nullptr ||
+  return options_.keep_timings || is_sampling_ || workers_->trace() != nullptr ||
          workers_->planner().wants_timings(*planner_client_);
 }
 
@@ -333,7 +333,8 @@ void Scheduler::pass_on_timings(Timeline& timeline, CallKind kind, std::uint64_t
     workers_->planner().observe(*planner_client_, kind, timings);
     if (Trace* trace = workers_->trace()) trace->add(timings, options_.name, step + 1);
     const std::lock_guard lock(timings_mutex_);
-    if (options_.keep_timings) timings_.insert(timings_.end(), timings.begin(), timings.end());
+    if (options_.keep_timings || (is_sampling_ && kind != CallKind::inference))
+      timings_.insert(timings_.end(), timings.begin(), timings.end());
   } catch (...) {  // a device that has failed has no times, and the work itself reports that
   }
 }

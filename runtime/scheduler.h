@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -101,6 +102,8 @@ class Scheduler {
   void discard_gradients() { pending_.drop(); }
   void synchronize();
 
+  /// While it is on, training keeps its timings whatever the options say.
+  void sample_timings(bool is_on) { is_sampling_ = is_on; }
   std::vector<Timing> take_timings();
 
   /// How many have been asked for. The random numbers of training depend on it.
@@ -151,6 +154,7 @@ class Scheduler {
   std::deque<InFlight> in_flight_;
   std::exception_ptr first_error_;
 
+  std::atomic<bool> is_sampling_ = false;
   std::mutex timings_mutex_;
   std::vector<Timing> timings_;
 };

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "rondo/tools/doctor/checkup.h"
+#include "rondo/tools/report/report.h"
 #include "rondo/tools/train/bench.h"
 #include "rondo/tools/train/generator.h"
 #include "rondo/tools/train/run_plan.h"
@@ -25,6 +26,7 @@ struct TokenizeOptions {
 int run_train(TrainOptions options, bool json);
 void run_export(const ExportOptions& options, bool json);
 void run_gguf_export(const GgufOptions& options, bool json);
+void run_report(const ReportOptions& options, bool json);
 void run_merge(const MergeOptions& options, bool json);
 void run_generate(GenerateOptions options, bool json);
 void run_eval(const JobOptions& options, bool json);

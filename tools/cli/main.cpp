@@ -408,6 +408,9 @@ void add_idle_seed_flag(CLI::App& command, std::uint64_t& seed) {
 int run(int argc, char** argv) {
   CLI::App app("Rondo trains models far larger than GPU memory.", "rondo");
   app.set_version_flag("--version", "rondo " RONDO_VERSION);
+  app.footer(
+      "Example: rondo train --model Qwen/Qwen3-0.6B --data chats.jsonl --out run\nEach command has "
+      "its own --help.");
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
   bool json = false;
@@ -456,6 +459,7 @@ int run(int argc, char** argv) {
 
   CheckupOptions checking;
   CLI::App& doctor = *app.add_subcommand("doctor", "Measure what limits training on this machine");
+  doctor.footer("Example: rondo doctor --devices cuda:0");
   add_doctor_flags(doctor, checking);
   add_idle_seed_flag(doctor, unused_seed);
 
@@ -486,7 +490,17 @@ int run(int argc, char** argv) {
   generate.footer("Example: rondo generate --model run/model --chat --prompt 'What is a rondo?'");
   add_generate_flags(generate, generating);
 
-  for (CLI::App* command : {&train, &eval, &plan, &bench, &doctor, &export_run, &merge, &generate})
+  ReportOptions reporting;
+  CLI::App& report = *app.add_subcommand("report", "Show a run, or compare several, in a web page");
+  report.footer("Example: rondo report run_a run_b --out both.html");
+  report.add_option("runs", reporting.runs, "The --out of each, finished or not")
+      ->type_name("DIR")
+      ->required();
+  Flags(report, "Options")
+      .path("--out", "FILE", reporting.out, "The page [report.html in the first]");
+
+  for (CLI::App* command :
+       {&train, &eval, &plan, &bench, &doctor, &export_run, &merge, &generate, &report})
     command->add_flag("--json", json, "Print the result as one JSON object");
   tokenize.add_flag("--json", json, "No effect: rows are JSON already");
 
@@ -513,6 +527,8 @@ int run(int argc, char** argv) {
     run_export(exporting, json);
   } else if (merge.parsed()) {
     run_merge(merging, json);
+  } else if (report.parsed()) {
+    run_report(reporting, json);
   } else if (generate.parsed()) {
     run_generate(generating, json);
   } else if (eval.parsed()) {

@@ -113,6 +113,14 @@ void run_gguf_export(const GgufOptions& options, bool json) {
       printable(fmt::format("wrote {}, and {} for Ollama\n", options.file.string(), modelfile)));
 }
 
+void run_report(const ReportOptions& options, bool json) {
+  Console console;
+  const ReportResult result = write_report(options, console.log());
+  if (json) return print_json({{"report", result.page.string()}, {"findings", result.findings}});
+  for (const std::string& finding : result.findings) print_result(printable(finding) + '\n');
+  print_result(printable(fmt::format("wrote {}\n", result.page.string())));
+}
+
 void run_merge(const MergeOptions& options, bool json) {
   Console console;
   merge_adapter(options, console.log());

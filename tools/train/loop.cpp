@@ -15,6 +15,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostSkippedInARow = 5;
 
+Interval between(Clock::time_point begin, Clock::time_point end) {
+  using Seconds = std::chrono::duration<double>;
+  return {Seconds(begin.time_since_epoch()).count(), Seconds(end.time_since_epoch()).count()};
+}
+
 class Loop {
  public:
   Loop(const Trainee& trainee, Optimizer& optimizer, const TrainOptions& options,
@@ -27,7 +32,8 @@ class Loop {
         optimizer_(optimizer),
         progress_(progress),
         first_step_(progress.result.steps + 1),
-        timed_step_(steps.timed_step) {}
+        timed_step_(steps.timed_step),
+        sampler_(trainee.pipeline, first_step_, schedule_.total_steps, steps.on_sample) {}
 
   bool run() {
     // Whoever resumes a run that diverged wants another try.
@@ -69,7 +75,10 @@ class Loop {
   Queued queue(std::int64_t step) {
     optimizer_.set_lr(schedule_.at(step - 1));
     Queued queued{{.step = step, .total_steps = schedule_.total_steps, .lr = optimizer_.lr()}};
+    sampler_.before_queueing(step);
+    const Clock::time_point asked = Clock::now();
     queued.loss = trainee_.queue_batch(queued.report);
+    sampler_.add_batch(between(asked, Clock::now()));
     queued.update = trainee_.pipeline.step(optimizer_, {.clip_norm = options_.clip_norm});
     return queued;
   }
@@ -83,9 +92,9 @@ class Loop {
     if (trainee_.complete) trainee_.complete(report);
     report.skipped = queued.update.get().skipped;
     const Clock::time_point now = Clock::now();
-    const std::chrono::duration<double> seconds = now - std::exchange(last_finished_, now);
+    const Interval time = between(std::exchange(last_finished_, now), now);
     const std::chrono::duration<double> elapsed = now - started_;
-    report.tokens_per_second = static_cast<double>(report.tokens) / seconds.count();
+    report.tokens_per_second = static_cast<double>(report.tokens) / (time.end - time.begin);
     report.seconds_left = elapsed.count() / static_cast<double>(report.step - first_step_ + 1) *
                           static_cast<double>(report.total_steps - report.step);
 
@@ -108,6 +117,7 @@ class Loop {
           report.step);
     if (options_.on_step) options_.on_step(report);
     if (options_.timings) gather_timings(report);
+    sampler_.after_step(report.step, time);
     if (!steps_.on_end || has_diverged()) return;
     steps_.on_end(is_alone);
     if (is_alone) last_finished_ = Clock::now();  // an evaluation is no part of the next step
@@ -118,7 +128,7 @@ class Loop {
 
   void gather_timings(const StepReport& report) {
     if (is_timed(report.step) || is_timed(report.step + 1)) trainee_.pipeline.synchronize();
-    const std::vector<Timing> timings = trainee_.pipeline.take_timings();
+    const std::vector<Timing> timings = sampler_.take_timings();
     if (!is_timed(report.step)) return;
     if (report.skipped && report.step < report.total_steps) {
       ++timed_step_;  // it had no update
@@ -138,6 +148,7 @@ class Loop {
   Progress& progress_;
   std::int64_t first_step_;
   std::int64_t timed_step_;
+  StepSampler sampler_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_finished_ = started_;
 };

@@ -3,6 +3,7 @@
 #include "rondo/optim/engine.h"
 #include "rondo/tools/train/checkpoint.h"
 #include "rondo/tools/train/job.h"
+#include "rondo/tools/train/step_sampler.h"
 
 namespace rondo {
 
@@ -47,6 +48,7 @@ struct Steps {
   std::function<bool(std::int64_t step)> may_queue_next = {};
   /// Called last for each step. `is_alone` says that no other is queued.
   std::function<void(bool is_alone)> on_end = {};
+  StepSampler::Sink on_sample = {};
 };
 
 /// The loop of `train` and `bench`. Each step is queued before the one before it is waited for, so

@@ -135,10 +135,13 @@ class Conductor {
   }
 
   bool take_steps() {
-    const Steps steps{run_.schedule, std::min(result_.steps + kTimedStep, total_steps()),
-                      [&](const StepReport& step) { folder_.record_step(step); },
-                      [&](std::int64_t step) { return before_next(step); },
-                      [&](bool is_alone) { after_step(is_alone); }};
+    const Steps steps{
+        run_.schedule,
+        std::min(result_.steps + kTimedStep, total_steps()),
+        [&](const StepReport& step) { folder_.record_step(step, device_peak(pipeline_)); },
+        [&](std::int64_t step) { return before_next(step); },
+        [&](bool is_alone) { after_step(is_alone); },
+        [&](const StepSample& sample) { folder_.record_sample(sample); }};
     const bool is_healthy = run_steps(run_.trainee, optimizer_, options_, steps, log_, progress_);
     pipeline_.synchronize();
     return is_healthy;

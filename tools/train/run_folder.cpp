@@ -14,15 +14,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormatVersion = 1;
-constexpr const char* kSettings = "run.json";
-constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kModel = "model";
 constexpr const char* kAdapter = "adapter";
 constexpr const char* kStopped = ".stopped";
-constexpr const char* kEntries[] = {kSettings,         kMetrics,         kModel,
-                                    "model.partial",   "model.stopped",  kAdapter,
-                                    "adapter.partial", "adapter.stopped"};
+constexpr const char* kEntries[] = {
+    kRunFile,          kMetricsFile,      kModel,     "model.partial", "model.stopped", kAdapter,
+    "adapter.partial", "adapter.stopped", kUsageFile, kTimelineFile};
 
 // Neither need exist.
 bool is_same_path(const fs::path& a, const fs::path& b) {
@@ -41,8 +38,8 @@ void create_folder(const fs::path& path) {
 
 // Null if the folder holds no run.
 Json stored_run(const fs::path& path) {
-  if (!fs::is_regular_file(path / kSettings)) return nullptr;
-  const Json run = Json::parse(read_file(path / kSettings), nullptr, /*allow_exceptions=*/false);
+  if (!fs::is_regular_file(path / kRunFile)) return nullptr;
+  const Json run = Json::parse(read_file(path / kRunFile), nullptr, /*allow_exceptions=*/false);
   return run.contains("format_version") && run.contains("settings") ? run : Json();
 }
 
@@ -56,14 +53,12 @@ void check_writable(const fs::path& path) {
 // Of the whole lines that were written up to that point.
 std::size_t bytes_up_to(const Progress& progress, std::string_view metrics) {
   std::size_t bytes = 0;
-  for (std::size_t end = metrics.find('\n'); end != metrics.npos; end = metrics.find('\n', bytes)) {
-    const Json line =
-        Json::parse(metrics.substr(bytes, end - bytes), nullptr, /*allow_exceptions=*/false);
-    if (!line.contains("step") || line["step"] > progress.result.steps) break;
-    if (line["step"] == progress.result.steps && line.contains("eval_loss") && !progress.eval_loss)
-      break;
-    bytes = end + 1;
-  }
+  const std::int64_t step = progress.result.steps;
+  for_each_step_line(metrics, [&](const Json& line, std::size_t end) {
+    const bool is_made_again = line.contains("eval_loss") && !progress.eval_loss;
+    if (line["step"] < step || (line["step"] == step && !is_made_again)) bytes = end;
+    return bytes == end;
+  });
   return bytes;
 }
 
@@ -103,7 +98,7 @@ RunFolder::RunFolder(const TrainOptions& options, Log log, Cluster& cluster)
   if (!exists()) return;
   cluster_.on_lead([&] {
     check_writable(path_);
-    if (fs::is_regular_file(path_ / kMetrics)) lock();
+    if (fs::is_regular_file(path_ / kMetricsFile)) lock();
     record_ = find_record_to_resume(options);
     check_contents();
     check_other_files(options);
@@ -113,7 +108,7 @@ RunFolder::RunFolder(const TrainOptions& options, Log log, Cluster& cluster)
 }
 
 void RunFolder::lock() {
-  std::optional<FileLock> lock = FileLock::try_to_take(path_ / kMetrics);
+  std::optional<FileLock> lock = FileLock::try_to_take(path_ / kMetricsFile);
   RONDO_CHECK(lock, "{} is in use by another run. Wait for that to end, or choose another --out.",
               path_.string());
   lock_.emplace(std::move(*lock));
@@ -122,8 +117,8 @@ void RunFolder::lock() {
 void RunFolder::check_contents() const {
   // What a run leaves if it is killed as it starts.
   const auto is_nothing = [&](const fs::path& entry) {
-    return is_same_path(entry, trace_) || entry.filename() == partial_of(kSettings) ||
-           (entry.filename() == kMetrics && fs::is_regular_file(entry) && fs::is_empty(entry));
+    return is_same_path(entry, trace_) || entry.filename() == partial_of(kRunFile) ||
+           (entry.filename() == kMetricsFile && fs::is_regular_file(entry) && fs::is_empty(entry));
   };
   if (!fs::exists(path_) || std::all_of(fs::directory_iterator(path_), {}, is_nothing)) return;
   const bool has_checkpoints = !list_checkpoints(path_).empty();
@@ -187,16 +182,20 @@ void RunFolder::open(const Json& settings, const Json& identity, const Progress&
   if (starts_over) {
     for (const auto& [step, folder] : list_checkpoints(path_)) remove_whole(folder);
   }
-  metrics_ = File::append(path_ / kMetrics);
-  metrics_->truncate(starts_over ? 0 : bytes_up_to(progress, read_file(path_ / kMetrics)));
+  metrics_ = File::append(path_ / kMetricsFile);
+  std::string kept = starts_over ? "" : read_file(path_ / kMetricsFile);
+  kept.resize(bytes_up_to(progress, kept));
+  metrics_->truncate(kept.size());
   const Json run = {
-      {"format_version", kFormatVersion}, {"settings", settings}, {"identity", identity}};
+      {"format_version", kRunVersion}, {"settings", settings}, {"identity", identity}};
   // A path need not be UTF-8.
-  replace_file(path_ / kSettings, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  replace_file(path_ / kRunFile, run.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  telemetry_.emplace(path_, progress.result.steps, kept);
 }
 
 void RunFolder::add_line(const Json& line) {
   if (!metrics_) return;
+  telemetry_->add_metrics(line);
   const bool was_failing = !unwritten_.empty();
   const std::uint64_t size = metrics_->size();
   try {
@@ -215,7 +214,11 @@ void RunFolder::sync() {
   sync_folder(path_);
 }
 
-void RunFolder::record_step(const StepReport& report) {
+void RunFolder::record_sample(const StepSample& sample) const {
+  if (telemetry_) telemetry_->replace_timeline(sample);
+}
+
+void RunFolder::record_step(const StepReport& report, std::size_t device_bytes) {
   Json line = {{"step", report.step},           {"loss", report.loss},
                {"grad_norm", report.grad_norm}, {"lr", report.lr},
                {"tokens", report.tokens},       {"tokens_per_second", report.tokens_per_second}};
@@ -230,6 +233,7 @@ void RunFolder::record_step(const StepReport& report) {
   if (report.loss_scale) line["loss_scale"] = *report.loss_scale;
   if (report.skipped) line["skipped"] = true;
   add_line(line);
+  if (telemetry_) telemetry_->add_usage(report.step, device_bytes);
 }
 
 void RunFolder::record_evaluation(std::int64_t step, const EvalResult& result) {

@@ -9,12 +9,17 @@
 #include "rondo/core/json.h"
 #include "rondo/runtime/hosts/cluster.h"
 #include "rondo/tools/train/checkpoint.h"
+#include "rondo/tools/train/telemetry.h"
 
 namespace rondo {
 
-/// What a run writes: run.json, metrics.jsonl and model/ or adapter/. docs/runs.md describes them.
-/// With no `out`, it writes nothing. Of several hosts only the lead writes, but all construct,
-/// `start` and `save` it together.
+constexpr const char* kRunFile = "run.json";
+constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr int kRunVersion = 1;
+
+/// What a run writes: those two, the Telemetry, and model/ or adapter/. docs/runs.md describes
+/// them. With no `out`, it writes nothing. Of several hosts only the lead writes, but all
+/// construct, `start` and `save` it together.
 class RunFolder {
  public:
   /// Throws unless the run may write its folder, its trace and its plan, and takes the lock of an
@@ -32,7 +37,8 @@ class RunFolder {
   void start(const Json& settings, const Json& identity, const Progress& progress);
 
   /// A line that cannot be written waits for the next, with one warning.
-  void record_step(const StepReport& report);
+  void record_step(const StepReport& report, std::size_t device_bytes);
+  void record_sample(const StepSample& sample) const;
   void record_evaluation(std::int64_t step, const EvalResult& result);
   /// Returns once the metrics so far are on the disk. Any thread may call it.
   void sync();
@@ -60,6 +66,7 @@ class RunFolder {
   std::optional<FileLock> lock_;
   std::optional<File> metrics_;
   std::string unwritten_;
+  std::optional<Telemetry> telemetry_;
 };
 
 }  // namespace rondo
