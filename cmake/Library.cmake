@@ -16,6 +16,10 @@ function(rondo_join_sources target)
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # it takes an included source for a header
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_CODE_BEFORE_INCLUDE
+                          "#pragma GCC diagnostic ignored \"-Wsubobject-linkage\"")
+  endif()
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|families)/[^/]*$|\\.cu$")
   foreach(source IN LISTS sources)

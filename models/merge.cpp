@@ -157,7 +157,7 @@ class Merger {
       whole = adapter_.find(name == kHeadName ? kEmbeddingName : kHeadName);
     const SafetensorsReader* reader = whole != nullptr ? &adapter_.reader() : &reader_;
     const StoredTensor* tensor = whole != nullptr ? whole : &base;
-    if (!is_compute_dtype(base.dtype) ||
+    if (!is_compute_dtype(base.dtype) || is_carried(name) ||
         (tensor->dtype == dtype_.value_or(base.dtype) && !target_of(name, base.shape))) {
       return {name, tensor->dtype, tensor->shape,
               [=](std::int64_t first, std::int64_t count, void* out) {

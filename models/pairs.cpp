@@ -60,7 +60,7 @@ Batch example_of_pairs(const BatchBounds& bounds) {
   const Value labels =
       with_pairs(batch.labels[0], Tensor::zeros({bounds.rows, bounds.label_tokens}, DType::fp32),
                  Tensor::zeros({bounds.rows}, DType::fp32), {});
-  std::ranges::fill(batch.labels, labels);
+  batch.labels = MicroBatches(std::vector(batch.labels.size(), labels));
   return batch;
 }
 

@@ -14,7 +14,7 @@
 namespace rondo {
 namespace {
 
-constexpr std::int64_t kElementsPerPiece = 65536;
+constexpr std::int64_t kConvertedPerPiece = 65536;
 
 // The function works on copies, so that the block is untouched if it throws.
 class FunctionUpdate final : public Update {
@@ -67,7 +67,7 @@ class FunctionUpdate final : public Update {
     float* masters = address_of<float>(masters_) + offset;
     float* gradient = address_of<float>(gradient_) + offset;
     const DType dtype = update.gradient.dtype();
-    parallel_for(count, kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+    parallel_for(count, kConvertedPerPiece, [&](std::int64_t begin, std::int64_t end) {
       load_masters(parameter, update.weights, begin, end - begin, masters + begin, DType::fp32);
       convert(element_at(address_of(update.gradient), dtype, offset + begin), dtype,
               gradient + begin, DType::fp32, end - begin);
@@ -80,7 +80,7 @@ class FunctionUpdate final : public Update {
     ParameterState& state = state_of(parameter);
     const float* masters = address_of<float>(masters_) + state.offset();
     state.has_master = update.block.dtype() == DType::fp16;
-    parallel_for(numel(state.shape), kElementsPerPiece, [&](std::int64_t begin, std::int64_t end) {
+    parallel_for(numel(state.shape), kConvertedPerPiece, [&](std::int64_t begin, std::int64_t end) {
       store_masters(parameter, update.new_weights, begin, end - begin, masters + begin,
                     DType::fp32);
     });
@@ -99,7 +99,7 @@ bool BlockUpdate::is_in_place() const { return address_of(new_weights) == addres
 void BlockUpdate::keep(std::int64_t begin, std::int64_t end) const {
   if (is_in_place() || begin >= end) return;
   const DType dtype = block.dtype();
-  parallel_for(end - begin, kElementsPerPiece, [&](std::int64_t first, std::int64_t last) {
+  parallel_for(end - begin, kConvertedPerPiece, [&](std::int64_t first, std::int64_t last) {
     std::memcpy(element_at(address_of(new_weights), dtype, begin + first),
                 element_at(address_of(weights), dtype, begin + first),
                 (last - first) * size_of(dtype));

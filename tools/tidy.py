@@ -51,7 +51,9 @@ def read_commands(build: Path) -> dict[Path, Command]:
         file = Path(entry["file"])
         is_joined = file.parent.name == "Unity"
         for source in OWN_INCLUDE.findall(file.read_text()) if is_joined else [str(file)]:
-            commands[Path(source).resolve()] = Command(entry["directory"], [*arguments[:-1], source])
+            commands[Path(source).resolve()] = Command(
+                entry["directory"], [*arguments[:-1], source]
+            )
     return commands
 
 
@@ -146,7 +148,9 @@ def is_clean_when_joined(batch: Batch, build: Path) -> bool:
     return run.returncode == 0
 
 
-def check(batch: Batch, build: Path, commands: dict[Path, Command], stamps: dict[Path, Path]) -> list[str]:
+def check(
+    batch: Batch, build: Path, commands: dict[Path, Command], stamps: dict[Path, Path]
+) -> list[str]:
     """The findings, one entry for each source that has any."""
     all_clean = len(batch.sources) > 1 and is_clean_when_joined(batch, build)
     findings = []
@@ -174,7 +178,9 @@ def main() -> int:
     sources: list[Path] = options.sources
     if options.without_cuda:
         sources = [source for source in sources if "cuda" not in source.parts]
-    sources = [s for s in sources if not {"mpi", "parquet"} & set(s.parts) or s.resolve() in commands]
+    sources = [
+        s for s in sources if not {"mpi", "parquet"} & set(s.parts) or s.resolve() in commands
+    ]
     if skipped := len(options.sources) - len(sources):
         print(f"clang-tidy: skipped {skipped} files that need CUDA or Arrow")
     options.cache.mkdir(parents=True, exist_ok=True)

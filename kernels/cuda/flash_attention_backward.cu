@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kWarpRows = kFragmentSize;
 template <int kHeadSize>
-constexpr int kBlockThreads = kOwnRows<kHeadSize> / kWarpRows* kWarpSize;
+constexpr int kBlockThreads = (kOwnRows<kHeadSize> / kWarpRows) * kWarpSize;
 
 enum Wanted { kDk = 1, kDv = 2 };
 

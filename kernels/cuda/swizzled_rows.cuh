@@ -5,8 +5,8 @@
 
 namespace rondo {
 
-/// Rows of 64, 128 or 256 elements in shared memory. A row's 16-byte chunk c is stored at c ^ (row
-/// % 8), so that a column of chunks, which is what `ldmatrix` reads, covers every bank once.
+/// Rows of 64, 128 or 256 elements in shared memory. A row's 16-byte chunk c is stored at
+/// c ^ (row % 8), so that a column of chunks, which `ldmatrix` reads, covers every bank once.
 template <class T, int kWidth>
 class SwizzledRows {
  public:
@@ -30,12 +30,14 @@ class SwizzledRows {
     static_assert((kRowsAtOnce % 8 == 0 || kRowsAtOnce == 4) && kRows % kRowsAtOnce == 0);
     const int row = threadIdx.x / kChunks;
     const int chunk = threadIdx.x % kChunks;
-    const SharedAddress to = shared_address(data());
+    const SharedAddress to = shared_address(data()) + offset(row, chunk);
+    // Four rows on, the chunks are in another order.
+    const SharedAddress between = shared_address(data()) + offset(row + 4, chunk) - 4 * kRowBytes;
     const T* source = rows[first + row] + chunk * kPackSize<T>;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
       copy_async<kChunkBytes>(
-          to + offset(row + i % 8, chunk) + i / 8 * 8 * kRowBytes, source,
+          (i % 8 == 0 ? to : between) + i * kRowBytes, source,
           first + row + i < rows.length && (columns >= kWidth || chunk * kPackSize<T> < columns));
     }
   }

@@ -19,8 +19,8 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 
-constexpr std::int64_t kCount = 1024;
-constexpr std::size_t kBytes = kCount * sizeof(float);
+constexpr std::int64_t kElements = 1024;
+constexpr std::size_t kBytes = kElements * sizeof(float);
 
 std::shared_ptr<Device> small_device(const std::string& kind, const DeviceOptions& options) {
   if (kind == "cuda") return make_cuda_device(find_cuda_devices().count - 1, options);
@@ -49,9 +49,9 @@ class Devices : public OnEachDevice {
  protected:
   /// Pinned, so that copies are asynchronous.
   static Tensor host_tensor(Device& device, float value) {
-    Tensor tensor = allocate_page_tensor(kCount, DType::fp32);
+    Tensor tensor = allocate_page_tensor(kElements, DType::fp32);
     EXPECT_TRUE(storage_of(tensor).pin(device));
-    std::fill_n(address_of<float>(tensor), kCount, value);
+    std::fill_n(address_of<float>(tensor), kElements, value);
     return tensor;
   }
 };
@@ -74,7 +74,7 @@ TEST_P(Devices, AStreamRunsInOrderAndOthersWaitForItsEvents) {
   std::async(std::launch::async, [&] { done.synchronize(); }).get();
 
   EXPECT_TRUE(done.is_complete());
-  std::vector<float> expected(kCount, 5);
+  std::vector<float> expected(kElements, 5);
   expected[0] = 0;
   EXPECT_EQ(floats_of(to), expected);
 }
@@ -161,9 +161,9 @@ TEST_P(Devices, HostMemoryOutlivesTheCopiesThatItWasToldOf) {
   const auto pool = std::make_shared<HostPool>(device);
   const Tensor result = host_tensor(*device, -1);
   for (const bool from_pool : {false, true}) {
-    Tensor from =
-        from_pool ? allocate_tensor(*pool, stream, {kCount}, DType::fp32) : host_tensor(*device, 0);
-    std::fill_n(address_of<float>(from), kCount, 5 + from_pool);
+    Tensor from = from_pool ? allocate_tensor(*pool, stream, {kElements}, DType::fp32)
+                            : host_tensor(*device, 0);
+    std::fill_n(address_of<float>(from), kElements, 5 + from_pool);
     delay(stream);
     stream.copy(block->data(), address_of(from), kBytes);
     storage_of(from).used_until(stream.record(Waiter::stream));
@@ -230,8 +230,8 @@ TEST(CpuDevice, WithTheArenaOffNewBlocksHoldNaN) {
   if (!was_off) ::unsetenv("RONDO_ARENA");
   Stream& stream = device->add_stream();
   for (int i = 0; i < 2; ++i) {
-    const Tensor tensor = allocate_tensor(*device, stream, {kCount}, DType::fp32);
-    EXPECT_TRUE(std::isnan(address_of<float>(tensor)[kCount - 1]));
+    const Tensor tensor = allocate_tensor(*device, stream, {kElements}, DType::fp32);
+    EXPECT_TRUE(std::isnan(address_of<float>(tensor)[kElements - 1]));
     stream.zero(address_of(tensor), kBytes);
     stream.synchronize();
   }

@@ -11,8 +11,6 @@
 namespace rondo::test {
 namespace {
 
-using Floats = std::vector<float>;
-
 class Arithmetic : public InContext {
  protected:
   static Context context_with(const Context::Options& options) {

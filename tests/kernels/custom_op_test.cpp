@@ -122,7 +122,6 @@ class Affine final : public Layer {
 };
 
 TEST(Eager, RunsAModuleForwardAndBackward) {
-  using Floats = std::vector<float>;
   for (const DType dtype : kDtypes) {
     const auto layer = std::make_shared<Affine>();
     initialize({layer}, dtype, 0);
@@ -142,7 +141,6 @@ TEST(Eager, RunsAModuleForwardAndBackward) {
 }
 
 TEST(Eager, KeepsTheOpsThatALossDoesNotReach) {
-  using Floats = std::vector<float>;
   Eager eager;
   const Tensor generator = eager.variable(Tensor::from(Floats{2}));
   const Tensor critic = eager.variable(Tensor::from(Floats{5}));
@@ -172,7 +170,6 @@ TEST(Eager, ReleasesTheOpsThatNoTensorLeadsTo) {
 }
 
 TEST(Eager, SharesBuffersAndDiscardsGradientsWhileItLives) {
-  using Floats = std::vector<float>;
   const auto layer = std::make_shared<Affine>();
   initialize({layer}, DType::fp32, 0);
   Eager eager({layer});

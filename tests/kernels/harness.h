@@ -12,6 +12,8 @@
 
 namespace rondo::test {
 
+using Floats = std::vector<float>;
+
 constexpr DType kDtypes[] = {DType::fp32, DType::bf16, DType::fp16};
 
 /// A device with one stream, whose new tensors are all NaN so that an element left unwritten shows.

@@ -105,6 +105,16 @@ TEST_P(PackedHybrid, LeavesARowsLossAloneWhenItsNeighboursChange) {
 
 INSTANTIATE_ON_EACH_DEVICE(PackedHybrid);
 
+TEST_F(Hybrids, TakeMemoryLinearInARowsLength) {
+  const ModelCopy copy("../hybrids/qwen3_5");
+  copy.patch_config({{"text_config", {{"max_position_embeddings", 1 << 20}}}});
+  const auto bytes_at = [&](std::int64_t length) {
+    const JobOptions job{.model = copy.path(), .max_length = length, .batch_size = 1};
+    return static_cast<double>(plan_run({.train = {.job = job}, .hardware = "4090"}).device_bytes);
+  };
+  EXPECT_NEAR(bytes_at(7000) / bytes_at(700), 10, 1);
+}
+
 TEST_F(Hybrids, NameTheKeyThatIsWrong) {
   for (const auto& [key, value] :
        std::map<std::string, Json>{{"linear_num_key_heads", 3},

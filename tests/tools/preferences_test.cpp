@@ -103,7 +103,7 @@ TEST_F(Dpo, ResumesToTheSameBitsOnOtherDevicesWithTheReferencesThatItKept) {
 }
 
 TEST_F(Dpo, ScoresWithTheFirstWeightsThePairsThatALongerRunAdds) {
-  Flags flags = flags_for("full", {{"steps", "2"}, {"resume", "true"}});
+  Flags flags = flags_for("full", {{"steps", "2"}, {"save-every", "2"}, {"resume", "true"}});
   flags.erase("eval-data");
   tune(model_, flags);
   flags["steps"] = "8";
@@ -171,7 +171,7 @@ TEST_F(Dpo, RefusesWhatIsNoPairAndSaysWhy) {
           {R"({"chosen": "b", "rejected": "c"})", "no `prompt`"}}) {
     const Outcome outcome = tokenize("bad.jsonl", good + row);
     EXPECT_EQ(outcome.status, 2);
-    EXPECT_THAT(outcome.err, AllOf(HasSubstr("bad.jsonl:2"), HasSubstr(cause)));
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("bad.jsonl, line 2"), HasSubstr(cause)));
   }
   EXPECT_THAT(tokenize("pairs.jsonl", good, {}).err, HasSubstr("--loss dpo"));
   EXPECT_THAT(tokenize("pairs.csv", "prompt,chosen,rejected\na,b,c\n", {}).err,

@@ -127,13 +127,13 @@ Tolerances fp16_tolerances() {
           of("final_eval_loss_abs")};
 }
 
-using Case = std::tuple<std::string, std::string>;  // a model and a kind of device
+using ModelOnDevice = std::tuple<std::string, std::string>;  // a model and a kind of device
 
-std::string name_of(const testing::TestParamInfo<Case>& entry) {
+std::string name_of(const testing::TestParamInfo<ModelOnDevice>& entry) {
   return std::get<0>(entry.param) + '_' + std::get<1>(entry.param);
 }
 
-class Reference : public testing::TestWithParam<Case> {
+class Reference : public testing::TestWithParam<ModelOnDevice> {
  protected:
   void SetUp() override {
     const std::string& name = std::get<0>(GetParam());
@@ -428,8 +428,8 @@ TEST_P(Tuned, GreedyIds) {
   EXPECT_EQ(Json(result.ids), greedy["new_ids"]);
 }
 
-std::vector<Case> cases_of(const Arguments& on_both, const Arguments& on_the_cpu) {
-  std::vector<Case> cases;
+std::vector<ModelOnDevice> cases_of(const Arguments& on_both, const Arguments& on_the_cpu) {
+  std::vector<ModelOnDevice> cases;
   for (const std::string& model : on_both + on_the_cpu) cases.emplace_back(model, "cpu");
   for (const std::string& model : on_both) cases.emplace_back(model, "cuda");
   return cases;

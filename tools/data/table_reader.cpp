@@ -266,6 +266,9 @@ std::unique_ptr<RowReader> read_table_rows(TextInput input, const Columns& colum
   std::optional<Header> header = find_header(input, columns, kHeaderLines, usual);
   if (header) return std::make_unique<TableReader>(std::move(input), columns, std::move(*header));
   input.skip_space();
+  const bool has_pairs = find_header(input, Columns({}, RowUse::pairs), 1, usual).has_value();
+  RONDO_CHECK(!has_pairs, "{} has `chosen` and `rejected`. To train on such pairs, add --loss dpo.",
+              input.name());
   fail("{}: found no header with columns to train on; the first line is '{:.200}'. {}.",
        input.name(), input.peek_line(), kExpectedFields);
 }

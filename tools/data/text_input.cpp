@@ -17,7 +17,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::size_t kPieceBytes = std::size_t{1} << 18;
-constexpr std::size_t kSniffedBytes = 1024;
+constexpr std::size_t kHeadBytes = 1024;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 void refuse_other_formats(std::string_view start, const std::string& name) {
@@ -163,7 +163,7 @@ TextInput::TextInput(const std::filesystem::path& path, const std::string& encod
   if (std::string found = encoding_of(start, encoding); !found.empty())
     decoder_ = std::make_unique<Decoder>(std::move(found));
   append(std::move(start));
-  const std::string_view first = peek(kSniffedBytes).substr(0, kSniffedBytes);
+  const std::string_view first = peek(kHeadBytes).substr(0, kHeadBytes);
   RONDO_CHECK(std::ranges::count(first, '\0') < 2,
               "{}: this is a binary file, of no format that Rondo reads. If it is text, give its "
               "--encoding.",

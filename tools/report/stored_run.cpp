@@ -28,7 +28,7 @@ void read_series(const fs::path& file, StoredRun& run, const Log& log) {
     return true;
   });
   if (text.find('\n', taken) == std::string::npos) return;
-  say(log.warning, "{}:{} is not a line that Rondo writes, so the report ends before it",
+  say(log.warning, "{}, line {}: it is not what Rondo writes, so the report ends before it",
       file.string(), std::ranges::count(std::string_view(text).substr(0, taken), '\n') + 1);
 }
 
