@@ -9,6 +9,8 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
+extra_css: [manual.css]
+plugins: [search]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, toc: {permalink: true}]
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 not_in_nav: /examples/

@@ -85,6 +85,10 @@ class DeviceSite final : public Site {
   }
 
  private:
+  bool is_lone() const {
+    return std::ranges::count(visit_.call->order().schedule.stages, false, &Stage::on_host) == 1;
+  }
+
   // The link is shared with the activations, which are on the critical path. So the next visit's
   // weights go up a share at a time, each after a micro-batch's own upload.
   void prefetch(int shares) {
@@ -95,6 +99,8 @@ class DeviceSite final : public Site {
       next =
           std::make_unique<StageWeights>(*upcoming, lanes_, legacy_.shelf, opposite(legacy_.end));
     }
+    // Fetching a lone visit's frozen weights early would double the memory that a CPU touches.
+    if (lanes_.device->kind() == DeviceKind::cpu && is_lone() && next->waits_for_update()) return;
     const std::size_t capacity = lanes_.device->capacity();
     const std::size_t taken = aligned_size(legacy_.shelf.size()) + visit_.stage.device_bytes;
     next->prefetch(capacity - std::min(capacity, taken), shares, courier_->uploaded());

@@ -89,6 +89,10 @@ void StageWeights::upload(Resident& resident, std::size_t bytes) {
   resident.uploaded = lanes_.weights_up.record(Waiter::stream);
 }
 
+bool StageWeights::waits_for_update() const {
+  return std::ranges::any_of(residents_, [](const Resident& resident) { return !resident.booking->weights.after.are_ready(); });
+}
+
 void StageWeights::prefetch(std::size_t room, int parts, const Event& after) {
   std::size_t fitting = 0;
   std::size_t left = 0;

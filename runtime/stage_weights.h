@@ -20,6 +20,7 @@ class StageWeights {
   /// While the visit before runs: uploads one of `parts` equal shares of what is left, after
   /// `after`. Holds at most `room` bytes in all. Never blocks: stops at a block not yet updated.
   void prefetch(std::size_t room, int parts, const Event& after);
+  bool waits_for_update() const;
   bool has_prefetched() const { return has_prefetched_; }
 
   /// When the visit starts: takes the rest of the memory, before any activation does.

@@ -19,15 +19,15 @@ def public_headers(folder: str) -> list[str]:
 
 
 def reference_of(header: str) -> str:
-    """A header's comments at the margin become prose between its declarations, and types get headings."""
+    """Comments at the margin become prose between the declarations, and types get headings."""
     text = re.sub(
-        r"^(#pragma|#include|namespace .*\{$|\}  // namespace).*\n",
+        r"^(#pragma|#include|namespace .*\{$|(class|struct) \w+;$|\}  // namespace).*\n",
         "",
         (ROOT / header).read_text(),
         flags=re.MULTILINE,
     )
     parts = [f"# {Path(header).name}", f'```cpp\n#include "rondo/{header}"\n```']
-    # Each piece is a comment, and what follows it up to the next comment or paragraph at the margin.
+    # Each piece is a comment, and the code up to the next comment or paragraph at the margin.
     for piece in re.split(r"\n\n(?=[^\s}])|(?<=[;}])\n(?=///)", text.strip()):
         lines = piece.strip("\n").splitlines()
         comment = []

@@ -121,11 +121,12 @@ std::vector<Span> joined(const std::vector<Span>& spans, double pixel) {
 
 }  // namespace
 
-std::string line_chart(const std::string& title, std::span<const Line> lines, double unit) {
+std::string line_chart(const std::string& title, std::span<const Line> lines, double unit, bool is_from_zero) {
   constexpr int kWidth = 400, kHeight = 210, kLeft = 58, kRight = kWidth - 16, kTop = 10,
                 kBottom = kHeight - 24;
   Axis x(kLeft, kRight);
   Axis y(kBottom, kTop);
+  if (is_from_zero) y.include(0);
   for (const Line& line : lines) {
     for (const Point& point : line.points) {
       x.include(point.step);

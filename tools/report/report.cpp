@@ -22,23 +22,24 @@ using Runs = std::vector<StoredRun>;
 struct Metric {
   const char* key;
   const char* title;
+  bool is_from_zero = true;
   double unit = 1;
 };
 
-constexpr Metric kCharted[] = {{"loss", "Loss"},
-                               {"eval_loss", "Evaluation loss"},
-                               {"eval_accuracy", "Evaluation accuracy"},
+constexpr Metric kCharted[] = {{"loss", "Loss", false},
+                               {"eval_loss", "Evaluation loss", false},
+                               {"eval_accuracy", "Evaluation accuracy", false},
                                {"reward_margin", "Reward margin"},
                                {"reward_accuracy", "Reward accuracy"},
                                {"eval_reward_accuracy", "Evaluation reward accuracy"},
-                               {"aux_loss", "Balancing loss"},
+                               {"aux_loss", "Balancing loss", false},
                                {"lr", "Learning rate"},
                                {"grad_norm", "Gradient norm"},
                                {"loss_scale", "Loss scale"},
                                {"tokens_per_second", "Tokens/s"},
                                {"images_per_second", "Images/s"},
-                               {"host_bytes", "Host memory, GiB", 0x1p30},
-                               {"device_bytes", "Device memory, peak GiB", 0x1p30}};
+                               {"host_bytes", "Host memory, GiB", true, 0x1p30},
+                               {"device_bytes", "Device memory, peak GiB", true, 0x1p30}};
 
 std::span<const Point> points_of(const StoredRun& run, const std::string& key) {
   const auto found = run.series.find(key);
@@ -138,7 +139,7 @@ std::string charts_of(const Runs& runs) {
       if (const auto points = points_of(runs[i], metric.key); !points.empty())
         lines.push_back({runs[i].name, i, points});
     }
-    if (!lines.empty()) charts += line_chart(metric.title, lines, metric.unit);
+    if (!lines.empty()) charts += line_chart(metric.title, lines, metric.unit, metric.is_from_zero);
   }
   return charts.empty() ? "<p>No step has ended yet.</p>\n"
                         : "<div class=\"charts\">\n" + charts + "</div>\n";
