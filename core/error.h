@@ -41,4 +41,10 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
+/// A job was stopped by its `should_stop` before it had anything to keep.
+class Cancelled : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace rondo

@@ -34,8 +34,7 @@ class HostPool final : public Allocator, public std::enable_shared_from_this<Hos
 
   /// Pins memory that is not the pool's, if that is allowed. Copies work either way.
   void pin(Storage& storage) { storage.pin(*device_); }
-  bool pinning_was_refused() const { return device_->pinning().was_refused(); }
-  /// Says so, once. Otherwise empty.
+  /// Says once that pinning was refused. Otherwise empty.
   std::string take_warning() { return device_->pinning().take_warning(); }
   std::size_t size() const;
 

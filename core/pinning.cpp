@@ -63,11 +63,6 @@ std::size_t Pinning::pinned_bytes() const {
   return pinned_bytes_;
 }
 
-bool Pinning::was_refused() const {
-  const std::lock_guard lock(mutex_);
-  return has_warning_;
-}
-
 std::string Pinning::take_warning() {
   const std::lock_guard lock(mutex_);
   return std::exchange(warning_, {});

@@ -39,7 +39,6 @@ class Pinning : public std::enable_shared_from_this<Pinning> {
   void note_unpinned(bool is_ring);
 
   std::size_t pinned_bytes() const;
-  bool was_refused() const;
   /// What was refused and what follows, once. Otherwise empty.
   std::string take_warning();
 

@@ -38,7 +38,8 @@ void* load_from_plugin(const fs::path& plugin, const char* symbol) {
 }
 
 std::string load_library(const std::string& name, const std::string& folder) {
-  for (const std::string& path : {name, folder + '/' + name}) {
+  const std::string in_folder = folder + '/' + name;
+  for (const std::string& path : {name, in_folder}) {
     if (::dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL) != nullptr) return {};
   }
   return ::dlerror();

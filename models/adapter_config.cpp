@@ -46,7 +46,7 @@ tokens::Pattern compile(const Settings& settings, const char* key, const std::st
 std::vector<std::string> read_names(const Settings& settings, const char* key) {
   const Json* list = settings.find(key);
   if (list == nullptr) return {};
-  const auto is_name = [](const Json& name) { return name.is_string() && name != ""; };
+  const auto is_name = [](const Json& name) { return name.is_string() && !is_blank(name); };
   if (!list->is_array() || !std::all_of(list->begin(), list->end(), is_name))
     settings.refuse(key, "expected a list of names");
   return list->get<std::vector<std::string>>();

@@ -6,13 +6,13 @@ namespace {
 constexpr std::string_view kModel = "model.";
 constexpr std::string_view kPublishedModel = "model.language_model.";
 
-}  // namespace
-
 bool is_composite(const Json& config) {
   const Json type = config.value("model_type", Json());
   return (type == "qwen3_5" || type == "qwen3_5_moe") &&
          config.value("text_config", Json()).is_object();
 }
+
+}  // namespace
 
 Json text_config_of(Json config) {
   if (!is_composite(config)) return config;

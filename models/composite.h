@@ -11,7 +11,6 @@
 
 namespace rondo {
 
-bool is_composite(const Json& config);
 /// The text model's part, as a config of its own.
 Json text_config_of(Json config);
 /// The object in `config` that has the text model's keys.

@@ -8,6 +8,7 @@
 #include "rondo/core/storage.h"
 #include "rondo/models/adapter_config.h"
 #include "rondo/models/composite.h"
+#include "rondo/models/new_tokens.h"
 
 namespace rondo {
 
@@ -30,8 +31,10 @@ LanguageModel::LanguageModel(const std::filesystem::path& folder, DType dtype, c
   const Tuning& tuning = config_.tuning;
   if (tuning.stored_vocab_size || !tuning.new_tokens.texts.empty())
     files_.extend_vocabulary(tuning.new_tokens, config_.vocab_size);
-  if (!tuning.new_tokens.texts.empty())
+  if (!tuning.new_tokens.texts.empty()) {
     files_.write(text_folder_ = own_text_.emplace().path(), dtype);
+    check_ids(tuning.new_tokens, text_folder_);
+  }
   if (adapter() != nullptr) {
     RONDO_CHECK(
         std::ranges::any_of(decoder_.tuned_parameters(), is_lora_name, &NamedParameter::name),

@@ -14,11 +14,6 @@ namespace rondo {
 /// The configs and the tokenizer's and chat template's files that a folder has, by name.
 std::map<std::string, std::string> read_model_files(const std::filesystem::path& folder);
 
-/// A model folder is not trusted: a link in it could have a private file copied into an export.
-/// Throws if a file that would be read is no plain file, or leads outside the folder to anywhere
-/// but a hub cache's blobs. RONDO_TRUST_LINKS=1 allows any link.
-void check_model_folder(const std::filesystem::path& folder);
-
 /// The dtype that a folder's config claims. Without one: bf16 beside MXFP4, that of its largest
 /// tensor if it has weights, and else fp32.
 DType declared_dtype_of(const std::filesystem::path& folder);

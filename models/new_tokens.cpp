@@ -18,11 +18,12 @@ std::vector<std::string> read_texts(const std::filesystem::path& file) {
   std::string text = read_file(file);
   RONDO_CHECK(jinja::is_utf8(text) && text.find('\0') == std::string::npos,
               "{} is not UTF-8. Save it in that encoding.", file.string());
-  if (file.extension() == ".json") {
+  if (file.extension() == ".json" || file.extension() == ".JSON") {
     const Json list = parse_json(text, file.string());
-    RONDO_CHECK(list.is_array() &&
-                    std::all_of(list.begin(), list.end(),
-                                [](const Json& item) { return item.is_string() && item != ""; }),
+    RONDO_CHECK(list.is_array() && std::all_of(list.begin(), list.end(),
+                                               [](const Json& item) {
+                                                 return item.is_string() && !is_blank(item);
+                                               }),
                 "{}: expected a list of strings, none of them empty", file.string());
     return list;
   }
@@ -62,6 +63,17 @@ NewTokens read_new_tokens(const std::filesystem::path& file, const std::filesyst
         file.string(), known.size(), known.front()));
   }
   return tokens;
+}
+
+void check_ids(const NewTokens& tokens, const std::filesystem::path& folder) {
+  const Tokenizer tokenizer = Tokenizer::load(folder / "tokenizer.json");
+  std::int64_t id = tokens.first_id;
+  for (const std::string& text : tokens.texts) {
+    RONDO_CHECK(std::ranges::count(tokenizer.encode(text), id++) == 1,
+                "--add-tokens has '{:.60}', which is how the vocabulary spells another token, and "
+                "would take that one's id. Leave it out.",
+                text);
+  }
 }
 
 Json entries_of(const NewTokens& tokens) {

@@ -14,6 +14,9 @@ namespace rondo {
 NewTokens read_new_tokens(const std::filesystem::path& file, const std::filesystem::path& folder,
                           const Log& log);
 
+/// Throws unless the tokenizer that has been given them, in `folder`, makes each its own id.
+void check_ids(const NewTokens& tokens, const std::filesystem::path& folder);
+
 /// As tokenizer files list them, by id. Those such as <|this|> are special.
 Json entries_of(const NewTokens& tokens);
 

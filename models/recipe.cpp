@@ -10,6 +10,7 @@
 #include "rondo/models/adapter_files.h"
 #include "rondo/models/decoder.h"
 #include "rondo/models/families.h"
+#include "rondo/models/hub/folder.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/new_tokens.h"
 
@@ -200,7 +201,7 @@ AdapterConfig stored_adapter(const Recipe& recipe, DecoderConfig& config, const 
     grow_vocabulary(table->shape[0], config);
   // Models of one shape, such as a base and its tuned version, differ only by name.
   const Json base = json.value("base_model_name_or_path", Json());
-  if (base.is_string() && base != "" && log.warning &&
+  if (base.is_string() && !is_blank(base) && log.warning &&
       last_name_of(base) != last_name_of(recipe.model)) {
     log.warning(fmt::format("{} was made for {:.200}, and is applied to {}",
                             recipe.adapter.string(), base.get<std::string>(), recipe.model));

@@ -37,7 +37,6 @@ class Timeline {
     ~Span();
 
     void set_flops(double flops) { entry_.timing.flops = flops; }
-    void set_bytes(std::size_t bytes) { entry_.timing.bytes = bytes; }
 
    private:
     Timeline& timeline_;

@@ -82,7 +82,8 @@ def agrees(rondo: str, model: str, url: str, prompt: str) -> bool:
         min(len(ours["ids"]), len(theirs["tokens"])),
     )
     print(
-        f"  prompt: {ours['prompt_tokens']} and {theirs['tokens_evaluated']} tokens; answer: {same} of {len(ours['ids'])} equal; "
+        f"  prompt: {ours['prompt_tokens']} and {theirs['tokens_evaluated']} tokens; "
+        f"answer: {same} of {len(ours['ids'])} equal; "
         f"ends: {ours['finish_reason']} and {theirs['stop_type']}"
     )
     stops_alike = (ours["finish_reason"] == "stop") == (theirs["stop_type"] == "eos")

@@ -32,9 +32,8 @@ add_executable(rondo ${cli_sources})
 rondo_join_sources(rondo)
 target_link_libraries(rondo PRIVATE rondo_tools CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
                                     PkgConfig::YAML)
-set_source_files_properties(cli/parse.cpp PROPERTIES COMPILE_OPTIONS -O1)
-set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_OPTIONS -O1
-                            COMPILE_DEFINITIONS RONDO_VERSION="${PROJECT_VERSION}")
+target_compile_options(rondo PRIVATE -O1)
+target_compile_definitions(rondo PRIVATE RONDO_VERSION="${PROJECT_VERSION}")
 
 if(RONDO_TESTS)
   add_executable(bench_schedule bench/schedule.cpp)

@@ -1,8 +1,8 @@
 """Runs clang-tidy for tools/lint, on the sources that it has not already found clean.
 
 Nearly all of its time goes on the standard and third-party headers. So sources that are compiled
-alike are first checked in batches, joined into one file. A batch that is not clean, for whatever
-reason, is checked again a file at a time.
+alike are first checked in batches, joined into one file. Those with findings there, or all of a
+batch that does not compile, are checked again a file at a time.
 """
 
 import argparse
@@ -131,31 +131,39 @@ def make_batches(sources: list[Path], commands: dict[Path, Command]) -> list[Bat
     return sorted(batches, key=lambda batch: -len(batch.sources))
 
 
-def is_clean_when_joined(batch: Batch, build: Path) -> bool:
+def suspects_when_joined(batch: Batch, build: Path) -> set[Path]:
+    owners: list[Path] = []  # of each line
     with tempfile.NamedTemporaryFile("w", suffix=".cpp", dir=build) as joined:
-        for text in map(Path.read_text, batch.sources):
+        for source in batch.sources:
+            text = source.read_text()
             macros = re.findall(r"^#define (\w+)", text, re.MULTILINE)
             joined.write(text + "".join(f"#undef {name}\n" for name in macros))
+            owners += [source] * (text.count("\n") + len(macros))
         joined.flush()
         config = f"--config-file={ROOT / '.clang-tidy'}"
         flags = [*batch.command.arguments[1:], *batch.definitions]
         flags += [f"-iquote{source.resolve().parent}" for source in batch.sources]
         arguments = [*CLANG_TIDY, config, joined.name, "--", *flags]
         run = subprocess.run(arguments, cwd=batch.command.directory, capture_output=True)
-    if run.returncode != 0:
-        cause = next((line for line in run.stdout.splitlines() if b"error:" in line), b"")
-        print(f"clang-tidy: checking a batch singly, after {cause.decode()}", flush=True)
-    return run.returncode == 0
+    if run.returncode == 0:
+        return set()
+    errors = re.findall(r"^(.*):(\d+):\d+: error: (.*)", run.stdout.decode(), re.MULTILINE)
+    if errors and all(
+        file == joined.name and "clang-diagnostic" not in text for file, _, text in errors
+    ):
+        return {owners[int(line) - 1] for _, line, _ in errors}
+    print(f"clang-tidy: checking a batch singly, after {errors[:1]}", flush=True)
+    return set(batch.sources)
 
 
 def check(
     batch: Batch, build: Path, commands: dict[Path, Command], stamps: dict[Path, Path]
 ) -> list[str]:
     """The findings, one entry for each source that has any."""
-    all_clean = len(batch.sources) > 1 and is_clean_when_joined(batch, build)
+    suspects = suspects_when_joined(batch, build) if len(batch.sources) > 1 else set(batch.sources)
     findings = []
     for source in batch.sources:
-        if not all_clean:
+        if source in suspects:
             flags = [*batch.command.arguments[1:], *definitions_in(commands[source.resolve()])]
             arguments = [*CLANG_TIDY, str(source.resolve()), "--", *flags]
             run = subprocess.run(arguments, cwd=batch.command.directory, capture_output=True)

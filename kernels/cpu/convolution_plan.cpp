@@ -41,7 +41,6 @@ ConvPlan::ConvPlan(const Conv& conv, ConvPass pass)
     std::swap(source_width_, target_width_);
   }
   source_elements = conv.images * source_height_ * source_width_ * groups * source_channels;
-  target_elements = conv.images * target_height_ * target_width_ * groups * target_channels;
   depth = conv.taps() * source_channels;
   window = round_up(ceil_div(depth, ceil_div(depth, kMaxWindow)), 24);  // whole strips and vectors
   windows = ceil_div(depth, window);

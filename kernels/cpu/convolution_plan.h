@@ -53,7 +53,7 @@ class ConvPlan {
   /// Of a group.
   std::int64_t source_channels, target_channels, depth;
   std::int64_t window, windows;
-  std::int64_t source_elements, target_elements;
+  std::int64_t source_elements;
   std::vector<Region> regions;
   /// The taps that some region has.
   std::vector<std::int64_t> used_taps;

@@ -7,9 +7,9 @@
 #include "rondo/core/check.h"
 #include "rondo/core/json.h"
 #include "rondo/models/hub/cache.h"
+#include "rondo/models/hub/folder.h"
 #include "rondo/models/hub/options.h"
 #include "rondo/models/hub/remote.h"
-#include "rondo/models/model_files.h"
 
 namespace rondo {
 namespace hub {

@@ -14,8 +14,6 @@
 namespace rondo {
 namespace {
 
-constexpr int kLanes = 2;
-
 // In the whole process, so that a preloaded library can stand in for NCCL.
 void* find_symbol(const char* name) {
   void* symbol = ::dlsym(RTLD_DEFAULT, name);
@@ -46,9 +44,9 @@ class NcclLink final : public Link, private Functions {
  public:
   NcclLink(Cluster& cluster, std::size_t bucket_bytes, int card)
       : Link(cluster, bucket_bytes),
-        device_(
-            make_cuda_device(card, {.memory = kLanes * lane_bytes(bucket_bytes, cluster.size())})) {
-    for (int i = 0; i < kLanes; ++i) add_lane(device_->add_stream());
+        device_(make_cuda_device(
+            card, {.memory = kNcclLanes * lane_bytes(bucket_bytes, cluster.size())})) {
+    for (int i = 0; i < kNcclLanes; ++i) add_lane(device_->add_stream());
   }
   // Every collective has ended by now, or never will. Unlike ncclCommDestroy, aborting waits for no
   // other host.

@@ -22,12 +22,14 @@ constexpr double kBeatsInTimeout = 8;
 constexpr double kStuckTimeouts = 30;
 // A failure is described by one of these, and then its message. An empty note is a heartbeat.
 constexpr char kBadInput = 'i';
+constexpr char kStopped = 's';
 constexpr char kOtherFailure = 'e';
 // Short enough that MPI sends it without waiting for the receiver.
 constexpr std::size_t kLongestNote = 2000;
 
 [[noreturn]] void throw_described(const std::string& description) {
   if (description.front() == kBadInput) throw InputError(description.substr(1));
+  if (description.front() == kStopped) throw Cancelled(description.substr(1));
   throw Error(description.substr(1));
 }
 
@@ -70,6 +72,7 @@ std::string Cluster::name_of(int rank) const {
 // grow with the wait.
 void Cluster::wait(Channel channel, const std::function<bool()>& has_ended) {
   const Clock::duration longest_pause = channel == Channel::data ? 100us : 2ms;
+  const bool is_limited = channel == Channel::data || (channel == Channel::control && is_stepping_);
   const double stuck_seconds = kStuckTimeouts * options_.timeout;
   const Clock::time_point start = Clock::now();
   double waited = 0;
@@ -79,7 +82,7 @@ void Cluster::wait(Channel channel, const std::function<bool()>& has_ended) {
       if (!failure_.empty()) throw_described(failure_);
       try {
         if (has_ended()) return;
-        if (channel == Channel::data && waited > stuck_seconds) {
+        if (is_limited && waited > stuck_seconds) {
           rondo::fail<Error>(
               "it has waited {:g} s for the others' part of a step. One of them is stuck, or else "
               "--host-timeout is too low.",
@@ -170,6 +173,7 @@ std::string Cluster::describe(const std::exception_ptr& error) const {
   } catch (const std::exception& known) {
     message = known.what();
     if (dynamic_cast<const InputError*>(&known) != nullptr) kind = kBadInput;
+    if (dynamic_cast<const Cancelled*>(&known) != nullptr) kind = kStopped;
   } catch (...) {  // it has no message
   }
   return kind + (message.starts_with("host ") ? message : name_of(rank_) + ": " + message);
@@ -245,6 +249,7 @@ void Cluster::watch(const std::stop_token& stop) {
   }
   try {
     throw_described(failure);
+  } catch (const Cancelled&) {  // it is no failure, and the next collective says so
   } catch (const Error& error) {
     if (options_.on_failure) options_.on_failure(error);
   }

@@ -51,6 +51,12 @@ class Cluster {
   /// For a collective of another library's.
   void wait(Channel channel, const std::function<bool()>& has_ended);
 
+  /// While it is, the control channel's waits are limited as the data's are. At other times a
+  /// download or an export may take any time.
+  void set_stepping(bool is_stepping) {
+    if (size_ > 1) is_stepping_ = is_stepping;
+  }
+
   /// This host cannot go on. It tells the others why.
   void fail(const std::exception_ptr& error) noexcept;
   /// The last collective of a run that has gone well.
@@ -74,6 +80,7 @@ class Cluster {
   /// write to the buffers of a collective that was given up.
   std::mutex mutex_;
   std::string failure_;
+  std::atomic<bool> is_stepping_ = false;
   std::jthread watchdog_;
 };
 

@@ -5,6 +5,9 @@
 
 namespace rondo {
 
+/// So many buckets take turns on a card.
+constexpr int kNcclLanes = 2;
+
 /// What carries gradients and weights between hosts. Its buffers have a slot for each rank, of
 /// which `slots` says how much is used. For one thread.
 class Link {

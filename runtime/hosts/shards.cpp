@@ -34,6 +34,18 @@ Shards::Shards(const std::vector<Parameter>& trained, int hosts, bool whole_para
   }
 }
 
+double Shards::largest_share() const {
+  std::vector<double> owned;
+  double all = 0;
+  for (const auto& [block, cuts] : cuts_) {
+    owned.resize(cuts.size() - 1);
+    for (std::size_t rank = 0; rank < owned.size(); ++rank)
+      owned[rank] += static_cast<double>(cuts[rank + 1] - cuts[rank]);
+    all += static_cast<double>(block->elements());
+  }
+  return all > 0 ? std::ranges::max(owned) / all : 0;
+}
+
 void Shards::assign(int rank) const {
   for (const auto& [block, cuts] : cuts_) block->own(range_of(*block, rank));
 }

@@ -17,6 +17,8 @@ class Shards {
   /// Before the weights are loaded: has the blocks keep masters for that host's ranges alone.
   void assign(int rank) const;
   Range range_of(const ParameterBlock& block, int rank) const;
+  /// Of all the weights, for the host that has the most.
+  double largest_share() const;
 
  private:
   /// One more than there are hosts.

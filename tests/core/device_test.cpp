@@ -174,7 +174,7 @@ TEST_P(Devices, HostMemoryOutlivesTheCopiesThatItWasToldOf) {
     stream.synchronize();
     EXPECT_THAT(floats_of(result), Each(5 + from_pool));
   }
-  EXPECT_FALSE(pool->pinning_was_refused());
+  EXPECT_EQ(pool->take_warning(), "");
 }
 
 TEST(HostPool, GrowsOnlyWhileCopiesHoldItsPieces) {

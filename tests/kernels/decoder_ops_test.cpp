@@ -104,6 +104,7 @@ class Packed final : public Module {
                                       DType dtype) {
     auto packed = std::make_shared<Packed>();
     std::vector<std::pair<std::string, Shape>> parts;
+    parts.reserve(shapes.size());
     for (const Shape& shape : shapes) parts.emplace_back(std::to_string(parts.size()), shape);
     packed->whole = packed->add_fused_parameter(parts, {.stddev = 1});
     pack(packed->parameters(), format);

@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <deque>
+#include <future>
 #include <set>
 
 #include "rondo/optim/engine.h"
@@ -171,6 +172,23 @@ TEST(Hosts, ShareAnErrorAndGoOn) {
     EXPECT_THAT([&] { cluster.together(refuse); },
                 ThrowsMessage<InputError>(testing::MatchesRegex("host 1 .*: no such file")));
     EXPECT_THAT(cluster.sum({1, 0.5 * cluster.rank()}), testing::ElementsAre(3, 1.5));
+  });
+}
+
+TEST(Hosts, DoNotWaitForEverForOneThatIsStuckBetweenSteps) {
+  std::promise<void> given_up;
+  on_hosts(2, 0.15, [&](Cluster& cluster) {
+    cluster.set_stepping(true);
+    if (cluster.rank() == 1) return given_up.get_future().wait();
+    EXPECT_THROW(cluster.any(false), Error);
+    given_up.set_value();
+  });
+}
+
+TEST(Hosts, AreStoppedAndNotFailedWhenOneIsCancelled) {
+  on_hosts(2, 60, [](Cluster& cluster) {
+    if (cluster.rank() == 1) return cluster.fail(std::make_exception_ptr(Cancelled("cancelled")));
+    EXPECT_THROW(cluster.any(false), Cancelled);
   });
 }
 

@@ -35,9 +35,8 @@ TEST_P(Timelines, SpansLieOnTheHostsClockInStreamOrder) {
   }
   second.wait(first.record(Waiter::stream));
   {
-    Timeline::Span span(timeline, second, "second", Activity::gradients_down, 4, -1);
+    Timeline::Span span(timeline, second, "second", Activity::gradients_down, 4, -1, 9);
     second.zero(block->data(), 1 << 20);
-    span.set_bytes(9);
   }
   second.synchronize();
   const double after = steady_seconds();

@@ -276,6 +276,12 @@ TEST_F(OnHostsWithSignals, TheOthersExitWhenOneDiesOrHangsAndFewerGoOn) {
   }
 }
 
+TEST_F(OnHosts, GiveUpOnOneThatNeverJoins) {
+  const Outcome outcome =
+      launch({programs({"--host-timeout", "1"}, Ranks(1))[0], {"sleep", "200"}});
+  EXPECT_THAT(outcome.err, HasSubstr("not all 2 hosts have joined within 10 s"));
+}
+
 TEST_F(OnHosts, AreRefusedIfTheyDiffer) {
   const auto refusal = [&](const std::function<void()>& change, const Arguments& flags = {}) {
     const Arguments first = programs({}, Ranks(1))[0];
@@ -332,6 +338,10 @@ TEST(PlansForHosts, DivideTheOptimizerAndPayForTheNetwork) {
   EXPECT_NEAR((one["host_bytes"].get<double>() - four["host_bytes"].get<double>()) / parameters,
               7.5, 0.01);
   EXPECT_NEAR(four["network_bytes"].get<double>() / parameters, 3, 0.01);
+  EXPECT_GT(one["device_limit"].get<double>() - four["device_limit"].get<double>(), 4 * (32 << 20));
+  // With Adafactor, one of the four has one of the three blocks.
+  const Json whole = plan({"--batch-size", "16", "--hosts", "4", "--optimizer", "adafactor"});
+  EXPECT_NEAR(whole["network_bytes"].get<double>() / parameters, 2 * (2.0 / 3 + 3 * 1.0 / 3), 0.01);
   const Json slow = plan({"--batch-size", "16", "--hosts", "4", "--network-rate", "0.01"});
   EXPECT_NEAR(slow["predicted_tokens_per_second"].get<double>() / (1024 / (3 * parameters / 1e7)),
               1, 0.01);

@@ -62,6 +62,18 @@ TEST_F(AddedTokens, StartAtTheMeanRowAndAreInTheExportedTokenizer) {
   }
 }
 
+TEST_F(AddedTokens, ComeAfterThoseThatOnlyTheTokenizersConfigLists) {
+  const ModelCopy copy("qwen3_yarn");
+  const auto next = static_cast<std::int32_t>(tokenizer_of(copy.path()).size());
+  Json config = read_json_object(copy.path() / "tokenizer_config.json");
+  config["added_tokens_decoder"][std::to_string(next)] = {{"content", "<|audio|>"},
+                                                          {"special", true}};
+  write_file(copy.path() / "tokenizer_config.json", config.dump());
+  const fs::path model = tune(copy.path(), with({{"steps", "1"}})).model;
+  EXPECT_THAT(tokenizer_of(model).encode("<|audio|><|tool|>ritornello"),
+              ElementsAre(next, next + 1, next + 2));
+}
+
 TEST_F(AddedTokens, AreTrainedResumedAndExported) {
   Flags flags = with({{"resume", "true"}, {"eval-data", scratch_ / "train.jsonl"}, {"steps", "6"}});
   const TrainResult whole = tune(untied_, flags);
@@ -100,6 +112,7 @@ TEST_F(AddedTokens, ComeAsAJsonListOrAreRefusedWithTheCause) {
   EXPECT_THAT(error_of([&] { with_file("b.json", "{\"a\": 1}"); }),
               HasSubstr("b.json: expected a list"));
   EXPECT_THAT(error_of([&] { with_file("c.txt", "\n \n"); }), HasSubstr("c.txt has 0 tokens"));
+  EXPECT_THAT(error_of([&] { with_file("e.txt", "é\n"); }), HasSubstr("spells another token"));
   EXPECT_THAT(error_of([&] { with_file("d.txt", "caf\xE9\n"); }), HasSubstr("d.txt is not UTF-8"));
 }
 

@@ -134,7 +134,7 @@ TEST_F(Dpo, ReadsPairsInTheirUsualShapes) {
   Json repeated = whole;
   repeated.update({{"prompt", "the theme"}, {"messages", whole["chosen"]}});
   for (const Json& row :
-       {whole, repeated,
+       {whole, repeated, Json{{"input", "the theme"}, {"chosen", "returns"}, {"rejected", "goes"}},
         Json{{"prompt", "the theme"}, {"chosen", list({good})}, {"rejected", list({bad})}},
         Json{{"prompt", list({asked})}, {"chosen", "returns"}, {"rejected", "goes"}},
         Json{{"instruction", "the theme"},
@@ -154,6 +154,25 @@ TEST_F(Dpo, ReadsPairsInTheirUsualShapes) {
                      {"--loss", "dpo", "--column", "chosen=good", "--column", "rejected=bad"})
                 .out,
             expected);
+  const std::string with_input =
+      tokenize("d.jsonl",
+               R"({"instruction": "a", "input": "b", "chosen": "returns", "rejected": "goes"})")
+          .out;
+  EXPECT_EQ(tokenize("e.jsonl", Json{{"instruction", "a"},
+                                     {"input", "b"},
+                                     {"chosen", list({good})},
+                                     {"rejected", list({bad})}}
+                                    .dump())
+                .out,
+            with_input);
+  Json told = whole;
+  told["prompt"] = list({{{"role", "system"}, {"content", "briefly"}}, asked});
+  EXPECT_THAT(tokenize("f.jsonl", told.dump(), {"--loss", "dpo", "--show"}).out,
+              HasSubstr("briefly"));
+  EXPECT_EQ(tokenize("g.jsonl",
+                     R"({"question": "a", "chosen": "{\"from\": 1}", "rejected": "{\"role\": 2}"})")
+                .status,
+            0);
   const std::string apart =
       tokenize("c.jsonl",
                R"({"prompt": "the theme", "chosen": " goes on", "rejected": " goes off"})")
@@ -168,6 +187,7 @@ TEST_F(Dpo, RefusesWhatIsNoPairAndSaysWhy) {
           {R"({"prompt": "a", "chosen": "b"})", "`rejected` is missing"},
           {R"({"prompt": "a", "chosen": "b", "rejected": [{"role": "assistant", "content": "c"}]})",
            "both be text"},
+          {R"({"question": "", "chosen": "I do", "rejected": "I do not"})", "`question` is empty"},
           {R"({"chosen": "b", "rejected": "c"})", "no `prompt`"}}) {
     const Outcome outcome = tokenize("bad.jsonl", good + row);
     EXPECT_EQ(outcome.status, 2);

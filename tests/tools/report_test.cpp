@@ -38,7 +38,7 @@ TEST_F(Report, ShowsAFinishedRunAndNeedsNoOtherFile) {
   const std::string page = read_file(out_ / "report.html");
   for (const char* part :
        {"All 12", ">Loss<", ">Evaluation loss<", ">Learning rate<", ">Gradient norm<", ">Tokens/s<",
-        ">Host memory, GiB<", "timeline of step 10", ">cpu:0 compute<", ">cpu:1 compute<",
+        ">Host memory, GiB<", "timeline of step 11", ">cpu:0 compute<", ">cpu:1 compute<",
         ">optimizer<", "The speed is limited by", ">weight_decay<"})
     EXPECT_THAT(page, HasSubstr(part));
   EXPECT_THAT(page, HasSubstr(fmt::format("{:.4f} → {:.4f}", *result.initial_eval_loss,
@@ -52,8 +52,8 @@ TEST_F(Report, ShowsARunThatIsUnderWay) {
   std::vector<std::string> pages;
   options.on_step = [&](const StepReport& /*report*/) { pages.push_back(page_of({out_})); };
   train(options);
-  EXPECT_THAT(pages.at(0), AllOf(HasSubstr("1 of 6 so far"), HasSubstr("No step has been timed")));
-  EXPECT_THAT(pages.at(3), AllOf(HasSubstr("4 of 6 so far"), HasSubstr("timeline of step 2")));
+  EXPECT_THAT(pages.at(0), AllOf(HasSubstr("1 of 6<"), HasSubstr("No step has been timed")));
+  EXPECT_THAT(pages.at(3), AllOf(HasSubstr("4 of 6<"), HasSubstr("timeline of step 2")));
 
   File metrics = File::append(out_ / "metrics.jsonl");
   metrics.write(R"({"step": 7, "lo)");
@@ -64,6 +64,13 @@ TEST_F(Report, ShowsARunThatIsUnderWay) {
   EXPECT_THAT(page_of({out_}), HasSubstr("All 6"));
   EXPECT_THAT(warnings_, AllOf(HasSubstr("metrics.jsonl, line 7"),
                                HasSubstr("step_timeline.json is left out")));
+}
+
+TEST_F(Report, CountsDevicesThatDidNothing) {
+  tune(model_, {{"devices", "cpu:0,1,2,3,4,5,6,7"}, {"batch-size", "1"}});
+  const std::string page = page_of({out_});
+  for (int device = 0; device < 8; ++device)
+    EXPECT_THAT(page, HasSubstr(fmt::format(">cpu:{} compute<", device)));
 }
 
 TEST_F(Report, HasEachStepsMemoryOnceAfterResuming) {
@@ -103,7 +110,7 @@ TEST_F(Report, ShowsTheRunsOfEveryFormatAndRefusesOtherFolders) {
 
 TEST(Bottleneck, IsWhatTheDevicesWaitForLongest) {
   using report::Limit;
-  const Json settings = {{"update", "exact"}, {"dtype", "fp32"}};
+  const Json settings = {{"update", "exact"}, {"dtype", "fp32"}, {"max_length", 64}};
   for (const auto& [track, limit, flag] : std::vector<std::tuple<std::string, Limit, std::string>>{
            {"cuda:1 compute", Limit::compute, "--dtype bf16"},
            {"cuda:1 weights up", Limit::link, "--batch-size"},

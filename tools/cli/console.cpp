@@ -10,7 +10,7 @@
 #include <system_error>
 
 #include "rondo/core/check.h"
-#include "rondo/tools/train/say.h"
+#include "rondo/core/say.h"
 
 namespace rondo::cli {
 namespace {

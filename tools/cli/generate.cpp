@@ -1,9 +1,9 @@
 #include <chrono>
 
 #include "rondo/core/json.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/cli/commands.h"
 #include "rondo/tools/cli/console.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::cli {
 

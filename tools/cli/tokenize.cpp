@@ -59,6 +59,7 @@ void run_tokenize(const TokenizeOptions& options) {
   RONDO_CHECK(options.text || !options.text_file.empty() || !options.job.data.empty(),
               "give one of --data, --text and --text-file");
   check_job_options(options.job);
+  if (options.loss == LossKind::dpo) check_pair_options(options.job);
   Console console;
   ThreadPool threads(options.job.runtime.threads);
   const ThreadPool::Scope scope(threads);

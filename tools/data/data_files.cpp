@@ -9,8 +9,8 @@
 #include <sstream>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/row_reader.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

@@ -11,11 +11,6 @@ namespace {
 
 constexpr std::string_view kLabelMasks[] = {"loss_mask", "completion_mask", "assistant_masks"};
 
-// Tables have null or an empty cell where a row lacks a column.
-bool is_empty(const Json& value) {
-  return value.is_null() || (value.is_string() && value.get_ref<const std::string&>().empty());
-}
-
 Json message_of(const char* role, const std::string& content) {
   return {{"role", role}, {"content", content}};
 }
@@ -34,9 +29,9 @@ class ExampleReader {
       if (is_new) continue;
       // Tables that were joined may have both "Text" and "text", one of them empty.
       const auto claim = [](const Given& one) {
-        return std::tuple(one.rank == Columns::Meaning::renamed, !is_empty(*one.value), one.rank);
+        return std::tuple(one.rank == Columns::Meaning::renamed, !is_blank(*one.value), one.rank);
       };
-      RONDO_CHECK(claim(given) != claim(other->second) || is_empty(*given.value),
+      RONDO_CHECK(claim(given) != claim(other->second) || is_blank(*given.value),
                   "the row has both `{}` and `{}`. Rename one.", other->second.key, given.key);
       if (claim(given) > claim(other->second)) other->second = given;
     }
@@ -82,7 +77,7 @@ class ExampleReader {
 
   bool has(std::string_view field) const {
     const auto found = given_.find(field);
-    return found != given_.end() && !is_empty(*found->second.value);
+    return found != given_.end() && !is_blank(*found->second.value);
   }
   const Json& value_of(std::string_view field) const { return *given_.at(field).value; }
   std::string_view key_of(std::string_view field) const { return given_.at(field).key; }
@@ -139,9 +134,9 @@ class ExampleReader {
     std::string keys;
     for (const auto& [key, value] : row_.items())
       keys +=
-          fmt::format("{}`{}`{}", keys.empty() ? "" : ", ", key, is_empty(value) ? " (empty)" : "");
+          fmt::format("{}`{}`{}", keys.empty() ? "" : ", ", key, is_blank(value) ? " (empty)" : "");
     RONDO_CHECK(!row_.contains("rejected"),
-                "the row has {:.200}. To train on such pairs, add --loss dpo.", keys);
+                "the row has {:.200}. Such pairs are for `train --loss dpo`.", keys);
     fail("the row has {:.200}. {}.", keys.empty() ? "no fields" : keys, kExpectedFields);
   }
 
@@ -170,7 +165,7 @@ class ExampleReader {
       }
     }
     for (const auto& [key, value] : row_.items()) {
-      if (!used.contains(key) && !is_empty(value)) warn_of_unused(key);
+      if (!used.contains(key) && !is_blank(value)) warn_of_unused(key);
     }
   }
 

@@ -7,6 +7,9 @@
 namespace rondo {
 namespace {
 
+constexpr std::array kPrompts = {"prompt", "messages", "conversations", "conversation"};
+constexpr std::array kQuestions = {"instruction", "question", "query", "input"};
+
 bool has(const Json& row, const char* key) { return row.contains(key); }
 
 Json take(Json& row, const char* key) {
@@ -20,7 +23,9 @@ Json decoded(Json value) {
   if (value.is_string() && Json::accept(value.get_ref<const std::string&>())) {
     const Json inner = parse_json(value.get_ref<const std::string&>(), "an answer");
     const Json& first = inner.is_array() && !inner.empty() ? inner.front() : inner;
-    if (first.contains("role") || first.contains("from")) value = inner;
+    if ((first.contains("role") && (first.contains("content") || first.contains("tool_calls"))) ||
+        (first.contains("from") && first.contains("value")))
+      value = inner;
   }
   return value.is_object() ? Json::array({value}) : value.is_number() ? Json(value.dump()) : value;
 }
@@ -33,6 +38,29 @@ Json take_common_messages(std::array<Json, 2>& answers) {
     for (Json& answer : answers) answer.erase(0);
   }
   return common;
+}
+
+// Answers that are whole conversations bring their own, unless `prompt` has more before it.
+Json take_prompt(Json& row, std::array<Json, 2>& answers) {
+  Json prompt = answers[0].is_array() ? take_common_messages(answers) : Json::array();
+  for (const char* key : kPrompts) {
+    const Json given = decoded(take(row, key));
+    const bool ends_with_it = given.is_array() && given.size() > prompt.size() &&
+                              std::equal(prompt.crbegin(), prompt.crend(), given.crbegin());
+    if ((prompt.empty() || ends_with_it) && !given.is_null()) prompt = given;
+  }
+  return prompt;
+}
+
+// If each is one message that has nothing but its text.
+void make_texts(std::array<Json, 2>& answers) {
+  const auto is_plain = [](const Json& answer) {
+    return answer.is_array() && answer.size() == 1 && answer[0].size() == 2 &&
+           answer[0].is_object() && answer[0].value("role", Json()) == "assistant" &&
+           answer[0].value("content", Json()).is_string();
+  };
+  if (!std::ranges::all_of(answers, is_plain)) return;
+  for (Json& answer : answers) answer = Json(answer[0]["content"]);
 }
 
 // Up to the last space or line break before they part, so that no word is cut.
@@ -53,10 +81,17 @@ Json take_common_text(std::array<Json, 2>& answers) {
 std::array<Json, 2> split_pair(const Json& row, const Columns& columns, FieldSet& renamed) {
   RONDO_CHECK(row.is_object(), "expected an object, found {:.60}", row.dump());
   Json rest = Json::object();
+  std::string empty_prompt;
   for (const auto& [key, value] : row.items()) {
     const Columns::Meaning meaning = columns.meaning_of(key);
     if (meaning.rank == meaning.renamed) renamed.insert(meaning.field);
-    if (value.is_null() || value == "") continue;
+    if (is_blank(value) || value == Json::array()) {
+      if (std::ranges::count(kPrompts, meaning.field) +
+              std::ranges::count(kQuestions, meaning.field) >
+          0)
+        empty_prompt = key;
+      continue;
+    }
     if (meaning.rank == meaning.renamed || !renamed.contains(meaning.field))
       rest[meaning.field.empty() ? key : std::string(meaning.field)] = value;
   }
@@ -65,31 +100,30 @@ std::array<Json, 2> split_pair(const Json& row, const Columns& columns, FieldSet
               "with --column chosen=NAME.",
               has(rest, "chosen") ? "rejected" : "chosen");
   std::array answers = {decoded(take(rest, "chosen")), decoded(take(rest, "rejected"))};
-  const bool are_messages = answers[0].is_array();
-  RONDO_CHECK(answers[0].type() == answers[1].type() && (are_messages || answers[0].is_string()),
-              "`chosen` and `rejected` must both be text, or both messages");
+  RONDO_CHECK(
+      answers[0].type() == answers[1].type() && (answers[0].is_array() || answers[0].is_string()),
+      "`chosen` and `rejected` must both be text, or both messages");
 
-  // Answers that are whole conversations bring their own prompt.
-  Json prompt = are_messages ? take_common_messages(answers) : Json::array();
-  for (const char* key : {"prompt", "messages", "conversations", "conversation"}) {
-    const Json given = take(rest, key);
-    if (prompt.empty() && !given.is_null()) prompt = decoded(given);
-  }
+  Json prompt = take_prompt(rest, answers);
   for (const char* key : {"text", "completion", "response", "output", "answer", "solution"})
     rest.erase(key);
-  const bool is_asked = std::ranges::any_of(std::array{"instruction", "question", "query"},
-                                            [&](const char* key) { return has(rest, key); });
+  const auto* question =
+      std::ranges::find_if(kQuestions, [&](const char* key) { return has(rest, key); });
+  const bool is_asked = prompt.empty() && question != kQuestions.end();
   const bool has_context =
-      prompt.is_string() && (has(rest, "system") || has(rest, "input") || has(rest, "context"));
-  if (prompt.empty() && !is_asked && !are_messages) prompt = take_common_text(answers);
-  if (prompt.empty() && are_messages) {
-    for (const char* key : {"instruction", "question", "query"}) {
-      if (prompt.empty() && has(rest, key)) prompt = take(rest, key);
-    }
-    RONDO_CHECK(!prompt.empty(), "the row has no `prompt`, and its answers do not begin with one");
+      prompt.is_string() && std::ranges::any_of(std::array{"system", "input", "context", "history"},
+                                                [&](const char* key) { return has(rest, key); });
+  if (is_asked || has_context) make_texts(answers);
+  const bool are_texts = answers[0].is_string();
+  if (is_asked) {
+    prompt = take(rest, *question);
+  } else if (prompt.empty()) {
+    RONDO_CHECK(empty_prompt.empty(), "`{}` is empty", empty_prompt);
+    RONDO_CHECK(are_texts, "the row has no `prompt`, and its answers do not begin with one");
+    prompt = take_common_text(answers);
   }
-  const char* answer = !are_messages && (prompt.empty() || has_context) ? "response" : "completion";
-  if (!prompt.empty()) rest["prompt"] = prompt;
+  const char* answer = are_texts && (is_asked || has_context) ? "response" : "completion";
+  rest["prompt"] = prompt;
   std::array rows = {rest, rest};
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i][answer] = answers[i];
   return rows;

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/row_encoder.h"
 #include "rondo/tools/data/row_reader.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -52,7 +52,7 @@ class Completer {
   Json& at(std::string_view field) { return row_[keys_.try_emplace(field, field).first->second]; }
   bool has(std::string_view field) const {
     const auto key = keys_.find(field);
-    return key != keys_.end() && !row_[key->second].is_null() && row_[key->second] != "";
+    return key != keys_.end() && !is_blank(row_[key->second]);
   }
 
   // By the columns that are named, so that an empty answer changes nothing.

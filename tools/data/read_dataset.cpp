@@ -8,11 +8,11 @@
 #include "rondo/core/check.h"
 #include "rondo/core/json.h"
 #include "rondo/core/parallel.h"
+#include "rondo/core/say.h"
 #include "rondo/models/packing.h"
 #include "rondo/tools/data/row_encoder.h"
 #include "rondo/tools/data/row_reader.h"
 #include "rondo/tools/data/token_cache.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/json_text.h"
 #include "rondo/tools/data/row_reader.h"
-#include "rondo/tools/train/say.h"
 
 // CSV as in RFC 4180, and as spreadsheets and scripts depart from it. Only a header that names a
 // shape's fields is taken as one, and that settles the separator and any title above it.
@@ -267,7 +267,7 @@ std::unique_ptr<RowReader> read_table_rows(TextInput input, const Columns& colum
   if (header) return std::make_unique<TableReader>(std::move(input), columns, std::move(*header));
   input.skip_space();
   const bool has_pairs = find_header(input, Columns({}, RowUse::pairs), 1, usual).has_value();
-  RONDO_CHECK(!has_pairs, "{} has `chosen` and `rejected`. To train on such pairs, add --loss dpo.",
+  RONDO_CHECK(!has_pairs, "{} has `chosen` and `rejected`. Such pairs are for `train --loss dpo`.",
               input.name());
   fail("{}: found no header with columns to train on; the first line is '{:.200}'. {}.",
        input.name(), input.peek_line(), kExpectedFields);

@@ -10,11 +10,11 @@
 #include "rondo/core/device.h"
 #include "rondo/core/elementwise.h"
 #include "rondo/core/module.h"
+#include "rondo/core/say.h"
 #include "rondo/kernels/matmul.h"
 #include "rondo/optim/adamw.h"
 #include "rondo/optim/update.h"
 #include "rondo/runtime/device_list.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

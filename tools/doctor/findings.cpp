@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/doctor/checkup.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

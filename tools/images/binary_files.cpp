@@ -5,10 +5,10 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/file.h"
+#include "rondo/core/say.h"
 #include "rondo/models/text/unicode.h"
 #include "rondo/tools/images/codecs.h"
 #include "rondo/tools/images/readers.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {

@@ -5,9 +5,9 @@
 #include <unordered_map>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/models/hub/hub.h"
 #include "rondo/models/state_dict.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/checksum.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/data_files.h"
 #include "rondo/tools/data/dataset.h"
 #include "rondo/tools/images/readers.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/core/say.h"
 #include "rondo/core/system.h"
 #include "rondo/kernels/ops.h"
 #include "rondo/optim/rules.h"
@@ -17,7 +18,6 @@
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
 #include "rondo/tools/train/run_settings.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::images {
 namespace {

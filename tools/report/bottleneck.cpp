@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "rondo/tools/train/telemetry.h"
+#include "rondo/tools/train/run_files.h"
 
 namespace rondo::report {
 namespace {
@@ -57,15 +57,15 @@ class Adviser {
   std::vector<std::string> advice_for(Limit limit) && {
     const bool is_exact = is("update", "exact");
     const bool has_adapter = settings_.contains("lora_rank");
+    const bool is_text = settings_.contains("max_length");
     switch (limit) {
       case Limit::compute:
-        offer(on_cpu_,
-              "It ran on the CPU. Use a GPU, with `--devices cuda`, or more processors, with "
-              "`--threads`.");
+        offer(on_cpu_, "It ran on the CPU. A GPU is far faster: `--devices cuda`.");
+        offer(on_cpu_ && settings_.contains("threads"), "More `--threads` use more processors.");
         offer(!on_cpu_ && is("dtype", "fp32"), "`--dtype bf16` uses the tensor cores.");
         offer(recomputing_ > computing_ / 10,
               "A larger `--device-memory`, if there is more, lets less be recomputed.");
-        offer(!has_adapter && is("from_scratch", false) && settings_.contains("max_length"),
+        offer(!has_adapter && is("from_scratch", false) && is_text,
               "`--lora-rank 16` saves the weights' gradients, a third of the products.");
         offer(!on_cpu_, "Beyond that, it takes more `--devices`.");
         break;
@@ -88,15 +88,16 @@ class Adviser {
               "More `--threads` speed up the host's work.");
         break;
       case Limit::other_devices:
-        offer(true,
+        offer(is_text,
               "Give a step more micro-batches than there are devices: raise `--batch-size`, or "
               "lower `--micro-batch-tokens`.");
+        offer(!is_text, "Give a step more `--micro-batches` than there are devices.");
         offer(is_exact, "`--update async` lets a step begin before the last has ended.");
         break;
       case Limit::data:
-        offer(true,
-              "Put the data, and the `--data-cache`, on a faster disk. Decoding images takes "
-              "`--threads`.");
+        offer(is_text, "Put `--data-cache` on a faster disk.");
+        offer(!is_text,
+              "Store smaller pictures, on a faster disk, or give their decoding more `--threads`.");
         break;
       case Limit::nothing:
         offer(true,

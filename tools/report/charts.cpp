@@ -121,7 +121,8 @@ std::vector<Span> joined(const std::vector<Span>& spans, double pixel) {
 
 }  // namespace
 
-std::string line_chart(const std::string& title, std::span<const Line> lines, double unit, bool is_from_zero) {
+std::string line_chart(const std::string& title, std::span<const Line> lines, double unit,
+                       bool is_from_zero) {
   constexpr int kWidth = 400, kHeight = 210, kLeft = 58, kRight = kWidth - 16, kTop = 10,
                 kBottom = kHeight - 24;
   Axis x(kLeft, kRight);
@@ -138,7 +139,7 @@ std::string line_chart(const std::string& title, std::span<const Line> lines, do
     body += grid_line(kLeft, y(tick), kRight, y(tick)) +
             label(kLeft - 6, y(tick) + 4, "end", fmt::format("{:.6g}", tick));
   for (const double tick : x.settle(1))
-    body += label(x(tick), kHeight - 5, "middle", fmt::format("{:.0f}", tick));
+    if (tick >= 0) body += label(x(tick), kHeight - 5, "middle", fmt::format("{:.0f}", tick));
   for (const Line& line : lines) body += draw(line, x, y, unit);
   return fmt::format("<figure><figcaption>{}</figcaption>{}</figure>\n", escaped(title),
                      svg(kWidth, kHeight, title + " by step", body));

@@ -7,11 +7,11 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/report/bottleneck.h"
 #include "rondo/tools/report/charts.h"
 #include "rondo/tools/report/html.h"
 #include "rondo/tools/report/style.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace report {
@@ -31,6 +31,7 @@ constexpr Metric kCharted[] = {{"loss", "Loss", false},
                                {"eval_accuracy", "Evaluation accuracy", false},
                                {"reward_margin", "Reward margin"},
                                {"reward_accuracy", "Reward accuracy"},
+                               {"eval_reward_margin", "Evaluation reward margin"},
                                {"eval_reward_accuracy", "Evaluation reward accuracy"},
                                {"aux_loss", "Balancing loss", false},
                                {"lr", "Learning rate"},
@@ -89,7 +90,8 @@ std::string progress_of(const StoredRun& run) {
   const std::string skipped =
       run.skipped_steps > 0 ? fmt::format(", {} skipped", run.skipped_steps) : "";
   if (total == run.steps) return fmt::format("All {}{}", with_commas(run.steps), skipped);
-  return fmt::format("{} of {} so far{}", run.steps, text_of(total), skipped);
+  return fmt::format("{} of {}{}", with_commas(run.steps),
+                     total.is_number_unsigned() ? with_commas(total) : text_of(total), skipped);
 }
 
 std::string summary_of(const Runs& runs) {

@@ -4,8 +4,9 @@
 #include <cmath>
 
 #include "rondo/core/check.h"
-#include "rondo/tools/train/run_folder.h"
-#include "rondo/tools/train/say.h"
+#include "rondo/core/file.h"
+#include "rondo/core/say.h"
+#include "rondo/tools/train/run_files.h"
 
 namespace rondo::report {
 namespace {
@@ -72,6 +73,7 @@ StoredRun read_run(const fs::path& folder, const Log& log) {
   } catch (const std::exception& cause) {
     say(log.warning, "{} is left out: {}", (folder / kTimelineFile).string(), cause.what());
   }
+  if (run.timeline && run.timeline->step > run.steps) run.timeline.reset();  // the run went back
   return run;
 }
 

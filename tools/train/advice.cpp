@@ -6,7 +6,7 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
-#include "rondo/tools/train/say.h"
+#include "rondo/core/say.h"
 
 namespace rondo {
 namespace {

@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/core/system.h"
 #include "rondo/tools/train/loop.h"
 #include "rondo/tools/train/names.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -24,8 +24,6 @@ TrainOptions training_for(const BenchOptions& options) {
                 count);
   }
   TrainOptions run = options.train;
-  RONDO_CHECK(run.loss == LossKind::cross_entropy,
-              "`rondo bench` has no pairs, so leave out --loss");
   run.from_scratch = true;
   if (run.job.dtype == DType::fp16) run.loss_scale = kLossScale;
   // The first measured step starts beside the update before it. So that the window gains nothing by

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "rondo/tools/train/say.h"
+#include "rondo/core/say.h"
 
 namespace rondo {
 namespace {

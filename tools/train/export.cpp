@@ -6,15 +6,16 @@
 #include "rondo/core/disk.h"
 #include "rondo/core/numeric.h"
 #include "rondo/core/safetensors.h"
+#include "rondo/core/say.h"
 #include "rondo/models/adapter_files.h"
 #include "rondo/models/composite.h"
+#include "rondo/models/hub/folder.h"
 #include "rondo/models/model_files.h"
 #include "rondo/models/stored_weights.h"
 #include "rondo/runtime/snapshot_files.h"
 #include "rondo/tools/train/checkpoint.h"
 #include "rondo/tools/train/flag_values.h"
 #include "rondo/tools/train/model_destination.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

@@ -2,9 +2,9 @@
 #include "rondo/core/disk.h"
 #include "rondo/core/file.h"
 #include "rondo/core/parallel.h"
+#include "rondo/core/say.h"
 #include "rondo/models/gguf/gguf.h"
 #include "rondo/tools/train/job.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 

@@ -12,6 +12,7 @@
 #include "rondo/models/pairs.h"
 #include "rondo/optim/rules.h"
 #include "rondo/runtime/hosts/link.h"
+#include "rondo/runtime/hosts/shards.h"
 #include "rondo/runtime/plan_search.h"
 #include "rondo/runtime/planner.h"
 #include "rondo/runtime/profile.h"
@@ -214,6 +215,15 @@ std::int64_t Forecaster::max_length(const JobOptions& job) const {
   return job.max_length.value_or(default_max_length(config_.max_positions));
 }
 
+double Forecaster::owned_share(const Scenario& scenario) {
+  const int hosts = scenario.share.hosts();
+  if (!std::holds_alternative<AdafactorOptions>(scenario.optimizer)) return 1.0 / hosts;
+  std::vector<Parameter> trained;
+  for (const NamedParameter& named : decoder(scenario.dtype()).tuned_parameters())
+    trained.push_back(named.parameter);
+  return Shards(trained, hosts, /*whole_parameters=*/true).largest_share();
+}
+
 HostParts Forecaster::state(const Scenario& scenario) {
   const Decoder& model = decoder(scenario.dtype());
   const bool is_mapped = !scenario.job.map_weights.empty();
@@ -238,7 +248,8 @@ HostParts Forecaster::state(const Scenario& scenario) {
   return {.weights = (is_mapped ? trained : all_weights) +
                      (scenario.update == UpdateMode::async ? trained : 0),
           .gradients = trained,
-          .optimizer = (exact - all_weights - trained + moments) / hosts,
+          .optimizer = static_cast<std::size_t>(real(exact - all_weights - trained + moments) *
+                                                owned_share(scenario)),
           .network = network};
 }
 

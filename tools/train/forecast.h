@@ -148,6 +148,8 @@ class Forecaster {
   std::int64_t max_length(const JobOptions& job) const;
   /// The model's part of the host's memory, if no step has rounds.
   HostParts state(const Scenario& scenario);
+  /// Of the trained weights, for the host that updates the most.
+  double owned_share(const Scenario& scenario);
   /// What that and the program leave.
   std::size_t spare_host_memory(const Scenario& scenario);
   /// The cap for each device.

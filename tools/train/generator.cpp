@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/core/system.h"
 #include "rondo/models/settings.h"
 #include "rondo/runtime/device_list.h"
@@ -12,7 +13,6 @@
 #include "rondo/tools/data/json_text.h"
 #include "rondo/tools/train/generation_loop.h"
 #include "rondo/tools/train/job.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

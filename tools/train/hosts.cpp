@@ -5,24 +5,26 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <future>
 #include <random>
 
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
 #include "rondo/core/file.h"
+#include "rondo/core/say.h"
 #include "rondo/core/system.h"
 #include "rondo/runtime/device_list.h"
 #include "rondo/runtime/hosts/launcher.h"
 #include "rondo/tools/train/differences.h"
 #include "rondo/tools/train/names.h"
 #include "rondo/tools/train/run_settings.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr double kTimeoutsToJoin = 10;
 constexpr std::size_t kSmallestBucket = 1 << 10;
 constexpr std::size_t kLargestBucket = 1 << 30;
 
@@ -99,7 +101,7 @@ bool chooses_nccl(Cluster& cluster, Collectives wanted, const DeviceList& device
   const bool has_cards = devices.kind == DeviceKind::cuda;
   if (!cluster.any(has_cards) && wanted == Collectives::automatic) return false;
   const std::vector<Json> problems = cluster.gather(has_cards ? nccl_problem() : "it has no GPU");
-  const auto first = std::ranges::find_if(problems, [](const Json& text) { return text != ""; });
+  const auto first = std::ranges::find_if_not(problems, is_blank);
   if (first == problems.end()) return true;
   const std::string cause = fmt::format("NCCL cannot be used on {}: {}",
                                         cluster.name_of(static_cast<int>(first - problems.begin())),
@@ -124,8 +126,19 @@ bool has_hosts(const TrainOptions& options) {
 
 std::unique_ptr<Cluster> join_hosts(const TrainOptions& options) {
   check_hosts_options(options.hosts);
-  return std::make_unique<Cluster>(
-      open_mpi(), Cluster::Options{options.hosts.timeout, options.hosts.on_failure});
+  const HostsOptions& hosts = options.hosts;
+  // MPI's start cannot be interrupted, so all that can be done is to tell the program.
+  std::future<void> timer;
+  std::promise<void> joining;  // its end releases the timer
+  timer = std::async(std::launch::async, [&hosts, joined = joining.get_future()] {
+    const std::chrono::duration<double> limit(kTimeoutsToJoin * hosts.timeout);
+    if (joined.wait_for(limit) == std::future_status::ready || !hosts.on_failure) return;
+    hosts.on_failure(
+        Error(fmt::format("not all {} hosts have joined within {:g} s. Check that each runs `rondo "
+                          "train`, or raise --host-timeout.",
+                          launched_processes(), limit.count())));
+  });
+  return std::make_unique<Cluster>(open_mpi(), Cluster::Options{hosts.timeout, hosts.on_failure});
 }
 
 void check_same_on_all(Cluster& cluster, const Json& description) {

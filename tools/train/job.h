@@ -6,6 +6,7 @@
 #include "rondo/models/language_model.h"
 #include "rondo/runtime/hosts/exchange.h"
 #include "rondo/runtime/pipeline.h"
+#include "rondo/tools/train/check_options.h"
 #include "rondo/tools/train/forecast.h"
 #include "rondo/tools/train/hosts.h"
 #include "rondo/tools/train/job_data.h"
@@ -14,16 +15,8 @@
 
 namespace rondo {
 
-// What `train`, `eval`, `plan` and `bench` have in common. The checks come before anything
-// downloads.
+// What `train`, `eval`, `plan` and `bench` have in common.
 
-/// Opening is left to the reader, since the file may be a pipe.
-void check_exists(const char* flag, const std::filesystem::path& file);
-/// It must be one of the two, and no more.
-void check_exists(const DataSource& source);
-void check_job_options(const JobOptions& options);
-/// All but `out`. Files that are not named are not missed.
-void check_train_options(const TrainOptions& options);
 std::optional<Plan> read_plan_flag(const TrainOptions& options);
 /// `training` is null for an evaluation.
 PipelineOptions pipeline_options(const TrainOptions* training, std::optional<Plan> plan);

@@ -2,9 +2,9 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/parallel.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/read_dataset.h"
 #include "rondo/tools/train/forecast.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

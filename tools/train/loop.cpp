@@ -3,10 +3,10 @@
 #include <chrono>
 #include <cmath>
 
+#include "rondo/core/say.h"
 #include "rondo/optim/engine.h"
 #include "rondo/tools/train/optimizer_choice.h"
 #include "rondo/tools/train/preferences.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

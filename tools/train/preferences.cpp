@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/models/pairs.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/runtime/snapshot_files.h"
 #include "rondo/tools/train/checkpoint.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

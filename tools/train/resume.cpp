@@ -6,9 +6,9 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/train/differences.h"
 #include "rondo/tools/train/flag_values.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -51,7 +51,8 @@ Differences operator+(Differences first, const Differences& second) {
   fail(
       "{}. No checkpoint in {} is whole. Restore one from a copy, or start over with --overwrite "
       "in place of --resume.",
-      cause, (options.out / kCheckpoints).string());
+      cause.ends_with('.') ? cause.substr(0, cause.size() - 1) : cause,
+      (options.out / kCheckpoints).string());
 }
 
 }  // namespace

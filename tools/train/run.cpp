@@ -4,11 +4,11 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/train/optimizer_choice.h"
 #include "rondo/tools/train/resume.h"
 #include "rondo/tools/train/run_settings.h"
 #include "rondo/tools/train/saver.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -142,8 +142,10 @@ class Conductor {
         [&](std::int64_t step) { return before_next(step); },
         [&](bool is_alone) { after_step(is_alone); },
         [&](const StepSample& sample) { folder_.record_sample(sample); }};
+    cluster_.set_stepping(true);
     const bool is_healthy = run_steps(run_.trainee, optimizer_, options_, steps, log_, progress_);
     pipeline_.synchronize();
+    cluster_.set_stepping(false);
     return is_healthy;
   }
 

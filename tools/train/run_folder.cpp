@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/train/job.h"
 #include "rondo/tools/train/resume.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -155,7 +155,8 @@ void RunFolder::check_start(const Json& settings, const Json& identity) const {
     for (const Json* side : {&stored, &settings}) {
       for (const auto& [key, value] : side->items()) {
         const Json before = stored.value(key, Json());
-        check(key == "template_time" || key == "devices" || settings.value(key, Json()) == before,
+        check(key == "template_time" || key == "devices" || key == "bucket_size" ||
+                  settings.value(key, Json()) == before,
               fmt::format("whose `{}` was {}", key, before.is_null() ? "not set" : before.dump()));
       }
     }

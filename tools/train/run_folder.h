@@ -13,12 +13,8 @@
 
 namespace rondo {
 
-constexpr const char* kRunFile = "run.json";
-constexpr const char* kMetricsFile = "metrics.jsonl";
-constexpr int kRunVersion = 1;
-
-/// What a run writes: those two, the Telemetry, and model/ or adapter/. docs/runs.md describes
-/// them. With no `out`, it writes nothing. Of several hosts only the lead writes, but all
+/// What a run writes: run.json, metrics.jsonl, the Telemetry, and model/ or adapter/. docs/runs.md
+/// describes them. With no `out`, it writes nothing. Of several hosts only the lead writes, but all
 /// construct, `start` and `save` it together.
 class RunFolder {
  public:

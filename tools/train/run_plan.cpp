@@ -4,14 +4,15 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/numeric.h"
+#include "rondo/core/say.h"
 #include "rondo/kernels/attention.h"
 #include "rondo/runtime/device_list.h"
+#include "rondo/runtime/hosts/link.h"
 #include "rondo/tools/train/advice.h"
 #include "rondo/tools/train/drawing.h"
 #include "rondo/tools/train/job.h"
 #include "rondo/tools/train/names.h"
 #include "rondo/tools/train/optimizer_choice.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {
@@ -120,7 +121,9 @@ class Reporter {
     const std::size_t trained =
         count_elements(forecaster_.decoder(scenario_.dtype()).tuned_parameters()) *
         size_of(scenario_.dtype());
-    plan_.network_bytes = 2 * (trained - trained / options_.hosts);
+    // The others' part of its gradient, and its own part of the weights to each of them.
+    const double copies = 1 + (options_.hosts - 2) * forecaster_.owned_share(scenario_);
+    plan_.network_bytes = std::llround(copies * static_cast<double>(trained));
     line("hosts", fmt::format("{} like it, each sending {} a step at {:g} GB/s. Memory, tokens a "
                               "step and stages are each host's.",
                               options_.hosts, format_bytes(plan_.network_bytes),
@@ -265,11 +268,14 @@ RunPlan plan_run(const PlanOptions& options, const Log& log) {
   const std::size_t data_bytes =
       data.train.bytes_in_memory() + (data.eval ? data.eval->bytes_in_memory() : 0);
 
-  const Hardware hardware = hardware_of(options, data_bytes);
+  Hardware hardware = hardware_of(options, data_bytes);
   if (job.runtime.fp16_accumulation && hardware.kind == DeviceKind::cpu)
     say(log.warning, "{}", kNoFp16AccumulationOnCpu);
   const bool uses_mpi =
       hardware.kind == DeviceKind::cpu || run.hosts.collectives == Collectives::mpi;
+  if (std::size_t& memory = hardware.machine.device_memory; !uses_mpi && options.hosts > 1)
+    memory -=
+        std::min(memory - 1, kNcclLanes * Link::lane_bytes(run.hosts.bucket_size, options.hosts));
   RunPlan plan = Reporter(options, folder, forecaster,
                           {job,
                            hardware,

@@ -1,9 +1,9 @@
 #include "rondo/tools/train/run_settings.h"
 
+#include "rondo/core/say.h"
 #include "rondo/tools/train/job.h"
 #include "rondo/tools/train/names.h"
 #include "rondo/tools/train/optimizer_choice.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "rondo/core/check.h"
 #include "rondo/core/disk.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/train/names.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

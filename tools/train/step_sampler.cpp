@@ -12,12 +12,13 @@ StepSampler::StepSampler(Pipeline& pipeline, std::int64_t first_step, std::int64
   aim_at(2);
 }
 
-// The last step has no successor to overlap with, so it is not typical.
+// The last step has no successor to overlap with, so it is not typical. Nor are those after
+// which the run evaluates or saves, which have round numbers.
 void StepSampler::aim_at(std::int64_t nth) {
   const std::int64_t done = sample_.step;
   const std::int64_t last = last_step_ - (last_step_ - first_step_ >= 2 ? 1 : 0);
   nth_ = nth;
-  sample_ = {std::min(first_step_ + nth - 1, last)};
+  sample_ = {std::min(nth < 10 ? first_step_ + 1 : first_step_ + nth + 2, last)};
   if (sample_.step <= done) sink_ = {};
 }
 
@@ -41,6 +42,8 @@ void StepSampler::after_step(std::int64_t step, Interval time) {
   if (step <= sample_.step && step < last_step_) return;
   if (step == last_step_) pipeline_.synchronize();
   take_timings();
+  for (const DeviceWorker& device : scheduler_of(pipeline_).workers().controllers())
+    sample_.compute_tracks.push_back(device.lanes().compute_track);
   sink_(sample_);
   scheduler_of(pipeline_).sample_timings(is_on_ = false);
   aim_at(nth_ < 10 ? 10 : 10 * nth_);

@@ -18,11 +18,13 @@ struct StepSample {
   std::int64_t step = 0;
   Interval time;
   std::vector<Timing> timings;
+  /// Of all devices, since one may have done nothing.
+  std::vector<std::string> compute_tracks;
   /// The times spent on making batches.
   std::vector<Interval> batches;
 };
 
-/// Times the 2nd, 10th, 100th... step, as it runs among its neighbours. All others run untimed.
+/// Times the 2nd, 13th, 103rd... step, as it runs among its neighbours. All others run untimed.
 class StepSampler {
  public:
   using Sink = std::function<void(const StepSample&)>;

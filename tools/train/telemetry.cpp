@@ -45,16 +45,6 @@ void append_whole(std::optional<File>& file, std::string_view bytes) {
 
 }  // namespace
 
-void for_each_step_line(std::string_view text,
-                        const std::function<bool(const Json&, std::size_t)>& take) {
-  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != text.npos;
-       begin = end + 1) {
-    const Json line =
-        Json::parse(text.substr(begin, end - begin), nullptr, /*allow_exceptions=*/false);
-    if (!line.contains("step") || !line["step"].is_number_integer() || !take(line, end + 1)) return;
-  }
-}
-
 Telemetry::Telemetry(fs::path folder, std::int64_t step, std::string_view metrics)
     : folder_(std::move(folder)) {
   attempt([&] { open_usage(step); });
@@ -109,6 +99,7 @@ void Telemetry::replace_timeline(const StepSample& sample) const {
                         (std::clamp(time, sample.time.begin, sample.time.end) - sample.time.begin));
   };
   Json tracks = Json::object();
+  for (const std::string& track : sample.compute_tracks) tracks[track] = Json::array();
   const auto add = [&](const std::string& track, std::string_view activity, Interval time) {
     if (time.end > sample.time.begin && time.begin < sample.time.end)
       tracks[track].push_back({activity, microseconds(time.begin), microseconds(time.end)});

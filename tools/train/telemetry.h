@@ -5,15 +5,10 @@
 
 #include "rondo/core/file.h"
 #include "rondo/core/json.h"
+#include "rondo/tools/train/run_files.h"
 #include "rondo/tools/train/step_sampler.h"
 
 namespace rondo {
-
-constexpr const char* kUsageFile = "usage.jsonl";
-constexpr const char* kTimelineFile = "step_timeline.json";
-constexpr int kTimelineVersion = 1;
-/// The timeline's track, and its activity, for making batches.
-constexpr const char* kDataTrack = "data";
 
 /// The files of a run's folder that only `rondo report` and TensorBoard read. No run depends on
 /// them, so what cannot be written is left out.
@@ -34,10 +29,5 @@ class Telemetry {
   std::optional<File> usage_;
   std::optional<File> events_;
 };
-
-/// Calls `take` with each whole line of a run's JSONL file, and its end, until one has no `step`
-/// or `take` says no.
-void for_each_step_line(std::string_view text,
-                        const std::function<bool(const Json&, std::size_t end)>& take);
 
 }  // namespace rondo

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/data/row_encoder.h"
 #include "rondo/tools/images/image_trainer.h"
 #include "rondo/tools/train/names.h"
@@ -11,7 +12,6 @@
 #include "rondo/tools/train/run.h"
 #include "rondo/tools/train/run_folder.h"
 #include "rondo/tools/train/run_settings.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo {
 namespace {

@@ -24,12 +24,6 @@
 
 namespace rondo {
 
-/// A job was stopped by its `should_stop` before it had anything to keep.
-class Cancelled : public Error {
- public:
-  using Error::Error;
-};
-
 /// What is done at random to an image before it is trained on.
 enum class Augment { none, crop, flip, crop_and_flip };
 

@@ -1,11 +1,12 @@
+#include "rondo/tools/cli/commands.h"
+
 #include <csignal>
 
 #include "rondo/core/check.h"
 #include "rondo/core/json.h"
-#include "rondo/tools/cli/commands.h"
+#include "rondo/core/say.h"
 #include "rondo/tools/cli/console.h"
 #include "rondo/tools/cli/signals.h"
-#include "rondo/tools/train/say.h"
 
 namespace rondo::cli {
 namespace {
