@@ -90,7 +90,9 @@ void StageWeights::upload(Resident& resident, std::size_t bytes) {
 }
 
 bool StageWeights::waits_for_update() const {
-  return std::ranges::any_of(residents_, [](const Resident& resident) { return !resident.booking->weights.after.are_ready(); });
+  return std::ranges::any_of(residents_, [](const Resident& resident) {
+    return !resident.booking->weights.after.are_ready();
+  });
 }
 
 void StageWeights::prefetch(std::size_t room, int parts, const Event& after) {

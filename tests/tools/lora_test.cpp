@@ -384,10 +384,13 @@ TEST_F(Mixtures, LoadExpertsStackedOrOneByOneAndNameOneThatIsMissing) {
 TEST(FrozenBase, TrainsOnTheCpuInTheMemoryThatIsForecast) {
   const ModelCopy model("qwen3_yarn");
   model.patch_config({{"intermediate_size", 2048}, {"num_hidden_layers", 4}});
-  const Outcome outcome = run_rondo({"bench", "--model", model.path(), "--devices", "cpu", "--lora-rank", "2", "--batch-size", "16",
-                                     "--max-length", "128", "--steps", "1", "--warmup", "2", "--json"});
+  const Outcome outcome = run_rondo({"bench", "--model", model.path(), "--devices", "cpu",
+                                     "--lora-rank", "2", "--batch-size", "16", "--max-length",
+                                     "128", "--steps", "1", "--warmup", "2", "--json"});
   const Json result = Json::parse(outcome.out);
-  EXPECT_NEAR(result["host_bytes"].get<double>() / result["predicted_host_bytes"].get<double>(), 1, 0.1) << result;
+  EXPECT_NEAR(result["host_bytes"].get<double>() / result["predicted_host_bytes"].get<double>(), 1,
+              0.1)
+      << result;
 }
 
 TEST(FrozenBase, TakesTwoBytesAParameterOrHalfOfOne) {

@@ -19,7 +19,8 @@ struct Line {
 
 /// Where steps outnumber the pixels, a line is their mean, within a band of their range. Values are
 /// shown divided by `unit`.
-std::string line_chart(const std::string& title, std::span<const Line> lines, double unit, bool is_from_zero);
+std::string line_chart(const std::string& title, std::span<const Line> lines, double unit,
+                       bool is_from_zero);
 /// A row for each track, and a legend.
 std::string timeline_chart(const StepTimeline& timeline);
 
