@@ -1,7 +1,7 @@
 #include "rondo/core/elementwise.h"
 
 #include "rondo/core/check.h"
-#include "rondo/core/context.h"
+#include "rondo/core/launch.h"
 #include "rondo/core/numeric.h"
 
 namespace rondo {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "rondo/core/check.h"
-#include "rondo/core/context.h"
 #include "rondo/core/elementwise.h"
+#include "rondo/core/launch.h"
 #include "rondo/core/parallel.h"
 #include "rondo/core/parameter_block.h"
 

@@ -1,6 +1,6 @@
 #include "rondo/kernels/gradient_norm.h"
 
-#include "rondo/core/context.h"
+#include "rondo/core/launch.h"
 
 namespace rondo {
 

@@ -5,7 +5,7 @@
 
 #include "rondo/core/autograd.h"
 #include "rondo/core/check.h"
-#include "rondo/core/context.h"
+#include "rondo/core/launch.h"
 #include "rondo/core/numeric.h"
 #include "rondo/kernels/ops.h"
 

@@ -71,10 +71,11 @@ configure() {
     die "CMake failed:"$'\n'"$output"
 }
 
+# configure_with_tests FOLDER
 # A GPU runs the code that users get. The simulator reads only PTX, and the oldest serves for all.
 configure_with_tests() {
   has_gpu || export CUDAARCHS=${CUDAARCHS:-80}
-  configure "$root/build" -DRONDO_TESTS=ON
+  configure "$1" -DRONDO_TESTS=ON
 }
 
 # compile FOLDER [TARGET...]

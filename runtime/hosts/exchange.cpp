@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "rondo/core/context.h"
 #include "rondo/core/elementwise.h"
+#include "rondo/core/launch.h"
 #include "rondo/kernels/gradient_norm.h"
 
 namespace rondo {

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "rondo/core/context.h"
+#include "rondo/core/launch.h"
 #include "rondo/kernels/attention.h"
 #include "rondo/tests/support/devices.h"
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "rondo/core/elementwise.h"
+#include "rondo/core/launch.h"
 #include "rondo/core/parallel.h"
 #include "rondo/kernels/cpu/relay.h"
 #include "rondo/kernels/gradient_norm.h"

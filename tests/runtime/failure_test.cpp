@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "rondo/core/elementwise.h"
+#include "rondo/core/launch.h"
 #include "rondo/optim/adamw.h"
 #include "rondo/runtime/scheduler.h"
 #include "rondo/tests/runtime/probe.h"

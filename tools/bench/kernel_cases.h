@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "rondo/core/launch.h"
 #include "rondo/kernels/head_layout.h"
 #include "rondo/kernels/matmul.h"
 #include "rondo/tools/bench/roofline.h"

@@ -16,8 +16,8 @@
 #include <thread>
 
 #include "rondo/core/autograd.h"
-#include "rondo/core/context.h"
 #include "rondo/core/elementwise.h"
+#include "rondo/core/launch.h"
 #include "rondo/runtime/scheduler.h"
 
 namespace rondo {
