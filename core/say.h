@@ -31,6 +31,12 @@ inline std::string count_of(std::int64_t count, std::string_view noun,
   return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : plural);
 }
 
+/// "0.47", "8.1", "2,010": a slow run is never said to do 0 a second.
+inline std::string format_rate(double per_second) {
+  return per_second < 10 ? fmt::format("{:.2g}", per_second)
+                         : with_commas(std::llround(per_second));
+}
+
 /// "0.0123 s", "45.6 s", "3,360 s".
 inline std::string format_seconds(double seconds) {
   return (seconds < 100 ? fmt::format("{:.3g}", seconds) : with_commas(std::llround(seconds))) +

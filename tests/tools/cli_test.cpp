@@ -276,7 +276,7 @@ TEST_F(Cli, ExportsWhatItEvaluated) {
       {"--steps", "5", "--lr", "1e-2", "--eval-data", data_, "--save-dtype", "fp32", "--json"});
   ASSERT_EQ(trained.status, 0) << trained.err;
   EXPECT_THAT(trained.err,
-              testing::ContainsRegex("step 5/5  loss [0-9.]+  [0-9,]+ tokens/s  0s left"));
+              testing::ContainsRegex("step 5/5  loss [0-9.]+  [0-9.,]+ tokens/s  0s left"));
   const Json result = Json::parse(trained.out);
   EXPECT_LT(result["eval_loss"], result["initial_eval_loss"]);
   const Outcome evaluated = run_rondo(

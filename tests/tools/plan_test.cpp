@@ -94,6 +94,14 @@ TEST_F(Planning, TellsTheRuntimeOfTheOptimizersState) {
   EXPECT_EQ(scheduler.plan(evaluation).round_size, 1);
 }
 
+// 16 tokens a step, for which 14 GB cross a link of 0.1 GB/s more than once.
+TEST_F(Planning, DoesNotRoundASlowRunToNoSpeed) {
+  make_large();
+  const Outcome outcome =
+      run("plan", "--hardware 4090 --ram 256G --link-rate 0.1 --batch-size 1 --max-length 16");
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("predicted: 0\\.0*[1-9][0-9]? tokens/s"));
+}
+
 TEST(OptimizerChoice, AppliesAnyWeightDecayButTheDefault) {
   EXPECT_EQ(weight_decay_of(choose_optimizer({.weight_decay = 0.1, .optimizer = "sgd"})), 0.1);
   EXPECT_EQ(weight_decay_of(choose_optimizer({.optimizer = "sgd"})), 0);

@@ -67,7 +67,7 @@ void Console::show_step(const StepReport& report) {
   show_progress(
       report.step, report.total_steps,
       fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", report.step, report.total_steps,
-                  report.loss, with_commas(std::llround(report.tokens_per_second)),
+                  report.loss, format_rate(report.tokens_per_second),
                   report.images > 0 ? "images" : "tokens", format_duration(report.seconds_left)));
 }
 

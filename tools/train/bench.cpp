@@ -95,10 +95,9 @@ BenchResult bench(const BenchOptions& options, const Log& log) {
                      .predicted_host_bytes = forecast.host.total(),
                      .predicted_device_bytes = forecast.device.total()};
   const std::int64_t last = options.warmup + options.steps;
-  say(log.info,
-      "measuring steps {} to {} of {}: {} rows of {} tokens, {} micro-batches, {} updates",
-      options.warmup + 1, last, *run.steps, rows, length, result.micro_batches,
-      name_in(kUpdateNames, run.update));
+  say(log.info, "measuring steps {} to {} of {}: {} of {} tokens, {}, {} updates",
+      options.warmup + 1, last, *run.steps, count_of(rows, "row"), length,
+      count_of(result.micro_batches, "micro-batch", "es"), name_in(kUpdateNames, run.update));
   job.load_weights(run.seed);
 
   std::int64_t replanned_step = 0;
@@ -135,7 +134,6 @@ BenchResult bench(const BenchOptions& options, const Log& log) {
 }
 
 std::string to_string(const BenchResult& result) {
-  const auto whole = [](double rate) { return with_commas(std::llround(rate)); };
   const auto row = [](const char* name, const std::string& measured, const std::string& predicted) {
     return fmt::format("{:<18}{:>12}{:>12}\n", name, measured, predicted);
   };
@@ -144,17 +142,18 @@ std::string to_string(const BenchResult& result) {
   };
   const Throughput& speed = result.speed;
   return row("", "measured", "predicted") +
-         row("tokens_per_second", whole(speed.tokens_per_second),
-             whole(result.predicted_tokens_per_second)) +
+         row("tokens_per_second", format_rate(speed.tokens_per_second),
+             format_rate(result.predicted_tokens_per_second)) +
          row("model_tflops", tflops(speed.tokens_per_second),
              tflops(result.predicted_tokens_per_second)) +
          row("host_bytes", format_bytes(result.host_bytes),
              format_bytes(result.predicted_host_bytes)) +
          row("device_bytes", format_bytes(result.device_bytes),
              format_bytes(result.predicted_device_bytes)) +
-         fmt::format("Over {} steps of {} tokens: slowest {}, median {}, fastest {} tokens/s\n",
-                     result.step_seconds.size(), with_commas(result.tokens_per_step),
-                     whole(speed.slowest), whole(speed.median), whole(speed.fastest));
+         fmt::format("Over {} of {} tokens: slowest {}, median {}, fastest {} tokens/s\n",
+                     count_of(std::ssize(result.step_seconds), "step"),
+                     with_commas(result.tokens_per_step), format_rate(speed.slowest),
+                     format_rate(speed.median), format_rate(speed.fastest));
 }
 
 }  // namespace rondo

@@ -142,7 +142,7 @@ class Reporter {
       const Speed speed = predict_speed(forecaster_, remedy.scenario, remedy.forecast);
       line(plan_.fits_with.size() == 1 ? "fits with" : "or with",
            fmt::format("{:<28} (predicted: {} tokens/s)", remedy.change,
-                       with_commas(std::llround(speed.tokens_per_second))));
+                       format_rate(speed.tokens_per_second)));
     }
     if (remedies.empty() || !remedies.front().only_adds_ram) return;
     plan_.text += fmt::format("\nWith {}:\n", remedies.front().change);
@@ -189,7 +189,7 @@ class Reporter {
     const Speed speed = predict_speed(forecaster_, scenario_, forecast_, kDrawnSteps);
     plan_.predicted_tokens_per_second = speed.tokens_per_second;
     line("speed", fmt::format("predicted: {} tokens/s, {} a step, devices {:.0f}% busy",
-                              with_commas(std::llround(speed.tokens_per_second)),
+                              format_rate(speed.tokens_per_second),
                               format_seconds(speed.step.seconds), 100 * speed.step.busy_share));
     line("limit", bottleneck(forecaster_, scenario_, forecast_));
     if (scenario_.update == UpdateMode::exact) {
