@@ -9,6 +9,7 @@
 #include "rondo/core/file.h"
 #include "rondo/tests/support/model_copy.h"
 #include "rondo/tests/tools/command.h"
+#include "rondo/tests/tools/small_run.h"
 #include "rondo/tools/train/set_flag.h"
 
 namespace rondo::test {
@@ -21,53 +22,14 @@ using testing::HasSubstr;
 using testing::Not;
 using Flags = std::map<std::string, std::string>;
 
-// All that must not depend on where a run was broken.
-std::string course_of(const fs::path& out) {
-  std::string course;
-  for (Json line : read_json_lines(out / "metrics.jsonl")) {
-    line.erase("tokens_per_second");
-    line.erase("images_per_second");
-    course += line.dump() + '\n';
-  }
-  return course +
-         std::to_string(std::hash<std::string>()(read_file(out / "model/model.safetensors")));
-}
-
 void flip_a_bit(const fs::path& file, std::size_t from_end) {
   std::string bytes = read_file(file);
   bytes[bytes.size() - from_end] ^= 1;
   write_file(file, bytes);
 }
 
-class Runs : public testing::Test {
+class Runs : public SmallRun {
  protected:
-  Runs() { write_random_rows(data_, 10, 4, 12, 32); }
-
-  Arguments command(const Arguments& more) const {
-    return Arguments{"train",        "--model", model_, "--data", data_,     "--out", out_,
-                     "--batch-size", "2",       "--lr", "1e-2",   "--steps", "15"} +
-           more;
-  }
-  Outcome run(const Arguments& more, const Arguments& launcher = {}) const {
-    return run_rondo(command(more + Arguments{"--devices", "cpu"}), launcher);
-  }
-  Outcome succeed(const Arguments& more) const {
-    Outcome outcome = run(more);
-    EXPECT_EQ(outcome.status, 0) << outcome.err;
-    return outcome;
-  }
-  std::string unbroken(const Arguments& more) const {
-    succeed(more);
-    std::string course = course_of(out_);
-    fs::remove_all(out_);
-    return course;
-  }
-  std::string refusal(const Arguments& arguments) const {
-    const Outcome outcome = run_rondo(arguments);
-    EXPECT_EQ(outcome.status, 2) << outcome.err;
-    return outcome.err;
-  }
-
   /// Through the library, until it has reported that step. One more may be under way then.
   TrainResult train_until(std::int64_t last, Flags flags) const {
     flags.insert({{"data", data_},
@@ -112,11 +74,6 @@ class Runs : public testing::Test {
       names.insert(entry.path().filename().string().substr(5));
     return names;
   }
-
-  TempDir scratch_;
-  fs::path model_ = fixtures_dir() / "runs/model";
-  fs::path data_ = scratch_ / "rows.jsonl";
-  fs::path out_ = scratch_ / "run";
 };
 
 TEST_F(Runs, GoOnFromAStopInEveryDtypeAndUpdateMode) {
@@ -543,58 +500,6 @@ TEST_F(Runs, GoOnWithAProcessorThatHasNoAvx) {
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.err, HasSubstr("resuming from"));
   EXPECT_NEAR(read_json_lines(out_ / "metrics.jsonl").back()["loss"], loss, 1e-2);
-}
-
-class ConfigFile : public Runs {
- protected:
-  Arguments with(const std::string& yaml, const char* command = "train") const {
-    write_file(scratch_ / "run.yaml", yaml);
-    return {command, "--config", scratch_ / "run.yaml"};
-  }
-};
-
-TEST_F(ConfigFile, HoldsAnyFlagAndGivesWayToTheCommandLine) {
-  write_random_rows(scratch_ / "more.jsonl", 3, 3, 5, 32);
-  const std::string more = scratch_ / "more.jsonl:2";
-  const std::string expected = unbroken({"--data", more, "--no-shuffle", "--beta1", "0.5", "--eps",
-                                         "1e-3", "--eval-fraction", "0.2", "--save-dtype", "fp32"});
-  const std::string yaml = fmt::format(
-      "\xEF\xBB\xBF# a run\r\nmodel: {}\r\ndata: [{}, '{}']\nout: {}\nbatch_size: 2\nlr: "
-      "5\nepochs: 9\nshuffle: no\n"
-      "devices: cpu\noverwrite: true\nresume: false\nseed:\n--save-dtype: fp32\neval-fraction: "
-      "0.2\n"
-      "optimizer_options:\n  beta1: 0.1\n  eps: 1e-3\n",
-      model_.string(), data_.string(), more, out_.string());
-  const Outcome outcome =
-      run_rondo(with(yaml) + Arguments{"--lr=1e-2", "--steps", "15", "--beta1", "0.5"});
-  ASSERT_EQ(outcome.status, 0) << outcome.err;
-  EXPECT_EQ(course_of(out_), expected);
-  for (const char* other : {"eval", "plan", "tokenize"})
-    EXPECT_EQ(run_rondo(with(yaml, other)).status, 0) << other;
-
-  const Outcome again =
-      run_rondo({"train", "--config", out_ / "run.json", "--out", scratch_ / "again"});
-  ASSERT_EQ(again.status, 0) << again.err;
-  EXPECT_EQ(course_of(scratch_ / "again"), expected);
-  EXPECT_EQ(read_file(scratch_ / "again/run.json"), read_file(out_ / "run.json"));
-}
-
-TEST_F(ConfigFile, NamesTheLineOfAMistake) {
-  const std::pair<const char*, const char*> cases[] = {
-      {"seed: 1\nbatchsize: 2",
-       "run.yaml, line 2: there is no flag `batchsize`. Did you mean `batch-size`?"},
-      {"learning_rate: 1", "Did you mean `lr`?"},
-      {"\nlr: fast", "run.yaml, line 2: --lr is 'fast'"},
-      {"lr: 1\nlr: 2", "line 2: `lr` is given twice"},
-      {"lr: [1, 2]", "takes one value"},
-      {"resume: maybe", "expected true or false"},
-      {"data: [[a]]", "needs a value"},
-      {"lr: 1\n seed: [", "not valid YAML"},
-      {"- lr", "a flag and its value on each line"}};
-  for (const auto& [yaml, cause] : cases)
-    EXPECT_THAT(refusal(with(yaml) + Arguments{"--model", model_, "--out", out_}),
-                HasSubstr(cause));
-  EXPECT_THAT(refusal(command({"--save_evry", "2"})), HasSubstr("Did you mean --save-every?"));
 }
 
 }  // namespace
