@@ -72,4 +72,8 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
 void write_safetensors_folder(const std::filesystem::path& folder,
                               std::span<const TensorSource> tensors, std::uint64_t shard_bytes);
 
+/// Throws InputError if the disk of `folder`, which need not exist, is too small for the tensors.
+/// Not for weights that are only in memory: a disk may take more than it says, so those are tried.
+void check_room_for(const std::filesystem::path& folder, std::span<const TensorSource> tensors);
+
 }  // namespace rondo

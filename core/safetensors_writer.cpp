@@ -223,4 +223,13 @@ void write_safetensors_folder(const fs::path& folder, Sources tensors, std::uint
   drafts.publish();
 }
 
+void check_room_for(const fs::path& folder, Sources tensors) {
+  std::uint64_t bytes = 0;
+  for (const TensorSource& tensor : tensors) bytes += bytes_of(tensor);
+  const std::uint64_t free = free_disk_bytes(folder).value_or(UINT64_MAX);
+  RONDO_CHECK(bytes <= free,
+              "{} has {} free, and the weights will take {}. Make room, or choose another --out.",
+              nearest_existing(folder).string(), format_bytes(free), format_bytes(bytes));
+}
+
 }  // namespace rondo

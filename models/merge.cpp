@@ -205,7 +205,9 @@ void write_merged(LanguageModel& model, const StoredWeights& base, std::optional
                   const std::filesystem::path& folder) {
   check_holds_no_adapter(folder);
   Merger merger(model, base, dtype);
-  write_safetensors_folder(folder, merger.sources(), kShardBytes);
+  const std::vector<TensorSource> sources = merger.sources();
+  check_room_for(folder, sources);
+  write_safetensors_folder(folder, sources, kShardBytes);
   Json changes = Json::object();
   if (merger.keeps_mxfp4())
     changes["quantization_config"] = model.files().config()["quantization_config"];

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "rondo/core/check.h"
 #include "rondo/core/parallel.h"
 #include "rondo/core/safetensors_format.h"
 #include "rondo/core/tensor_parts.h"
@@ -276,6 +277,18 @@ TEST_F(Safetensors, KeepsTheOlderExportWhenASaveHitsAFileSizeLimit) {
   EXPECT_THAT(error, AllOf(HasSubstr("model-00002-of-00002.safetensors"), HasSubstr("too large")));
   EXPECT_EQ(names_in(dir_.path()), before);
   EXPECT_EQ(first_of("a"), 0);
+}
+
+TEST_F(Safetensors, SaysBeforehandThatTheDiskIsTooSmall) {
+  const fs::path folder = dir_ / "not/yet";
+  std::vector<TensorSource> sources = {{"small", DType::fp32, {1000}}};
+  EXPECT_NO_THROW(check_room_for(folder, sources));
+  sources.push_back({"a", DType::fp32, {1 << 24, 1 << 24}});
+  sources.push_back({"b", DType::bf16, {1 << 24, 1 << 24}});
+  EXPECT_THAT(error_of([&] { check_room_for(folder, sources); }),
+              AllOf(HasSubstr(dir_.path().string() + " has "),
+                    HasSubstr(format_bytes(std::uint64_t{6} << 48))));
+  EXPECT_TRUE(fs::is_empty(dir_.path()));
 }
 
 TEST_F(Safetensors, RefusesToWriteANameTwice) {

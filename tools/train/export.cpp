@@ -77,6 +77,7 @@ void write_model(const fs::path& checkpoint, const Json& record,
     sources.push_back(converted(tensor, own, record.at("settings").at("dtype") == "bf16"));
   }
   if (fs::exists(checkpoint / kAdapterConfig)) {
+    check_room_for(out, sources);
     write_adapter(out, AdapterConfig::read(checkpoint), std::move(sources));
     return ModelFiles(checkpoint).write_text_files(out);
   }
@@ -85,9 +86,10 @@ void write_model(const fs::path& checkpoint, const Json& record,
   if (fs::exists(checkpoint / kCarriedFile))
     carried = carried_tensors(std::make_shared<SafetensorsReader>(
         SafetensorsReader::open_file(checkpoint / kCarriedFile)));
-  write_safetensors_folder(
-      out, as_published(sources, read_json_object(checkpoint / "config.json"), carried),
-      kShardBytes);
+  const std::vector<TensorSource> published =
+      as_published(sources, read_json_object(checkpoint / "config.json"), carried);
+  check_room_for(out, published);
+  write_safetensors_folder(out, published, kShardBytes);
   if (record.at("settings").contains("image_size")) {
     replace_file(out / "config.json", read_file(checkpoint / "config.json"));
   } else {
