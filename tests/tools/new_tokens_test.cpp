@@ -6,6 +6,7 @@
 #include "rondo/models/text/tokenizer.h"
 #include "rondo/tests/support/devices.h"
 #include "rondo/tests/support/model_copy.h"
+#include "rondo/tests/tools/command.h"
 #include "rondo/tests/tools/fixture_runs.h"
 
 namespace rondo::test {
@@ -101,6 +102,26 @@ TEST_F(AddedTokens, GoWithAnAdapterThatTrainsBothTables) {
     EXPECT_EQ(tokenizer_of(model).size(), tokenizer_of(base).size() + 2);
     EXPECT_NEAR(loss_of(model, {}, scratch_.path()), *result.eval_loss, 1e-5);
   }
+}
+
+TEST_F(AddedTokens, AreInWhatTokenizePrints) {
+  const Arguments added = {"tokenize", "--add-tokens", scratch_ / "tokens.txt"};
+  const std::int64_t known = tokenizer_of(tied_).size();
+  const ModelCopy bare("qwen3_yarn");
+  fs::remove(bare.path() / "config.json");
+  for (const fs::path& model : {tied_, bare.path()}) {
+    const Outcome text =
+        run_rondo(added + Arguments{"--model", model, "--text", "ritornello<|tool|>"});
+    ASSERT_EQ(text.status, 0) << text.err;
+    EXPECT_EQ(Json::parse(text.out), Json({{"input_ids", {known + 1, known}}}));
+  }
+
+  const Arguments data = {"--data", scratch_ / "train.jsonl"};
+  const Outcome rows = run_rondo(added + data + Arguments{"--model", tied_});
+  ASSERT_EQ(rows.status, 0) << rows.err;
+  const fs::path trained = tune(tied_, with({{"steps", "1"}})).model;
+  EXPECT_EQ(rows.out, run_rondo(Arguments{"tokenize", "--model", trained} + data).out);
+  EXPECT_NE(rows.out, run_rondo(Arguments{"tokenize", "--model", tied_} + data).out);
 }
 
 TEST_F(AddedTokens, ComeAsAJsonListOrAreRefusedWithTheCause) {

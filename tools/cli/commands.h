@@ -19,6 +19,7 @@ struct TokenizeOptions {
   std::filesystem::path text_file;
   bool show = false;
   LossKind loss = LossKind::cross_entropy;
+  std::filesystem::path add_tokens;
 };
 
 // Each prints its result to standard output, and throws on failure.

@@ -341,6 +341,7 @@ void add_tokenize_flags(CLI::App& command, TokenizeOptions& options) {
   flags.toggle("--show", options.show, "Print the rows' text, with the labels in colour")
       ->needs(data);
   flags.choice("--loss", kLossNames, options.loss, "With dpo, a pair is printed as two rows");
+  flags.path("--add-tokens", "FILE", options.add_tokens, "New tokens, as for training");
   add_thread_flag(flags, options.job.runtime.threads);
 }
 

@@ -1,12 +1,16 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "rondo/core/check.h"
+#include "rondo/core/disk.h"
 #include "rondo/core/file.h"
 #include "rondo/core/parallel.h"
 #include "rondo/models/families.h"
 #include "rondo/models/hub/hub.h"
+#include "rondo/models/model_files.h"
+#include "rondo/models/new_tokens.h"
 #include "rondo/models/pairs.h"
 #include "rondo/models/text/tokenizer.h"
 #include "rondo/tools/cli/commands.h"
@@ -43,6 +47,15 @@ DataOptions data_options(const JobOptions& job, const fs::path& folder) {
   return options;
 }
 
+// Writes to `out` the files that a run with those tokens would read its data with.
+void extend_tokenizer(const fs::path& folder, const NewTokens& tokens, const fs::path& out) {
+  ModelFiles files(folder);
+  files.extend_vocabulary(tokens, std::max(read_token_limits(folder).vocab_size,
+                                           tokens.first_id + std::ssize(tokens.texts)));
+  fs::exists(folder / "config.json") ? files.write(out, DType::fp32) : files.write_text_files(out);
+  check_ids(tokens, out);
+}
+
 void tokenize_text(const TokenizeOptions& options, const fs::path& folder) {
   const std::string text = options.text ? *options.text : read_file(options.text_file);
   const Tokenizer tokenizer = Tokenizer::load(folder / "tokenizer.json");
@@ -63,7 +76,13 @@ void run_tokenize(const TokenizeOptions& options) {
   Console console;
   ThreadPool threads(options.job.runtime.threads);
   const ThreadPool::Scope scope(threads);
-  const fs::path folder = resolve_model(options.job.model, HubFiles::text, console.log());
+  fs::path folder = resolve_model(options.job.model, HubFiles::text, console.log());
+  std::optional<TemporaryFolder> extended;  // gone before rows are printed: `| head` kills there
+  if (!options.add_tokens.empty()) {
+    extend_tokenizer(folder, read_new_tokens(options.add_tokens, folder, console.log()),
+                     extended.emplace().path());
+    folder = extended->path();
+  }
   if (options.job.data.empty()) return tokenize_text(options, folder);
 
   DataOptions reading = data_options(options.job, folder);
@@ -71,6 +90,7 @@ void run_tokenize(const TokenizeOptions& options) {
   const Dataset data = read_dataset(data_of(options.job), reading, console.log());
   std::optional<Tokenizer> tokenizer;
   if (options.show) tokenizer = Tokenizer::load(folder / "tokenizer.json");
+  extended.reset();
   for (std::int64_t i = 0; i < data.size(); ++i) {
     for (const Row& row : halves_of(data[i])) {
       if (row.labels.empty()) continue;
