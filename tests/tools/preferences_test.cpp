@@ -102,6 +102,23 @@ TEST_F(Dpo, ResumesToTheSameBitsOnOtherDevicesWithTheReferencesThatItKept) {
   }
 }
 
+TEST_F(Dpo, ResumesTheCheckpointOfFormatOneWithItsReferences) {
+  const fs::path runs = fixtures_dir() / "runs";
+  const fs::path model = scratch_ / "base";
+  for (const char* part : {"model", "tokenizer"}) fs::copy(runs / part, model);
+  fs::copy(runs / "v1_dpo", out_, fs::copy_options::recursive);
+  const Outcome outcome =
+      run_rondo({"train", "--config", runs / "v1_dpo/run.json", "--model", model, "--data",
+                 runs / "pairs.jsonl", "--out", out_, "--resume", "--json"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(Json::parse(outcome.out)["resumed_from"], 7);
+  EXPECT_THAT(outcome.err, testing::Not(HasSubstr("scoring")));
+  const Json stored = read_json_lines(runs / "v1_dpo/metrics.jsonl").back();
+  const Json last = read_json_lines(out_ / "metrics.jsonl").back();
+  for (const char* key : {"step", "loss", "reward_margin"})
+    EXPECT_NEAR(last.at(key), stored.at(key), 1e-4) << key;
+}
+
 TEST_F(Dpo, ScoresWithTheFirstWeightsThePairsThatALongerRunAdds) {
   Flags flags = flags_for("full", {{"steps", "2"}, {"save-every", "2"}, {"resume", "true"}});
   flags.erase("eval-data");

@@ -104,6 +104,8 @@ TEST_F(Report, ShowsTheRunsOfEveryFormatAndRefusesOtherFolders) {
     if (!fs::exists(run / "run.json")) continue;
     EXPECT_THAT(page_of({run}), HasSubstr("All 15")) << run;
   }
+  EXPECT_THAT(page_of({fixtures_dir() / "runs/v1_dpo"}),
+              AllOf(HasSubstr("timeline of step 13"), HasSubstr(">Host memory, GiB<")));
   EXPECT_THAT(error_of([&] { page_of({model_}); }), HasSubstr("is not a run's folder"));
   EXPECT_THAT(error_of([&] { write_report({{out_}, out_ / "run.json"}, {}); }), HasSubstr(".html"));
 }
